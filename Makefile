@@ -1,0 +1,45 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+OLDEST_TRITON := $(VENV)/triton-3.6
+
+.PHONY: demo test lint bench gpu-check
+
+demo: $(VENV)/.runtime
+	$(BIN)/stretto generate openai-community/gpt2 "The meaning of life is" --max-new-tokens 40
+
+test: $(VENV)/.dev $(OLDEST_TRITON)/.installed
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 8
+	PYTHONPATH=$(OLDEST_TRITON) $(BIN)/python -m pytest -q -n auto --maxprocesses 8 -m kernels
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+bench: $(VENV)/.dev
+	$(BIN)/python -m pytest bench -q --benchmark-autosave $(ARGS)
+
+# Installs nothing and downloads nothing.
+gpu-check:
+	$(PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('gpu-check needs a CUDA device')"
+	HF_HUB_OFFLINE=1 $(PYTHON) -m pytest -q -n auto --maxprocesses 12 -m "gpu and not hub"
+	HF_HUB_OFFLINE=1 $(PYTHON) -m pytest bench -q -m quick --benchmark-autosave $(ARGS)
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.runtime: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install -q -e .
+	touch $@
+
+$(VENV)/.dev: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install -q -e ".[dev]"
+	touch $@ $(VENV)/.runtime
+
+# Triton 3.6's interpreter cannot run a loop with run-time bounds under NumPy 2.4. Triton exists for Linux only.
+$(OLDEST_TRITON)/.installed: | $(BIN)/python
+	$(BIN)/python -m pip install -q --no-deps --upgrade --target $(OLDEST_TRITON) \
+		"triton==3.6.0; sys_platform == 'linux'" "numpy<2.4"
+	touch $@

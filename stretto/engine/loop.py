@@ -1,0 +1,159 @@
+"""The generation loop. It has no thread of its own: whichever caller is waiting for a result steps it, for all."""
+
+import contextlib
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+
+from stretto.engine.requests import Request
+from stretto.engine.runner import Runner, Step
+from stretto.engine.scheduler import Scheduler
+from stretto.errors import GenerationError
+from stretto.kernels.sampling import FAILED, Result
+
+
+class Loop:
+    def __init__(self, runner: Runner, borrowed_weights: bool) -> None:
+        """`borrowed_weights` belong to the caller, who may change them between requests without leaving a trace."""
+        self._runner: Runner | None = runner
+        self._borrowed_weights = borrowed_weights
+        self.scheduler = Scheduler(runner.limits)
+        # On a GPU the next step is launched before this one's tokens are read, so the device never waits for the host.
+        self.lag = 1 if runner.device.type == "cuda" else 0
+        self._launched: deque[Step] = deque()
+        self._unfinished: dict[Request, None] = {}
+        self._arrivals: deque[Request] = deque()  # any thread appends to these two
+        self._cancellations: deque[Request] = deque()
+        self._turn = threading.Condition()
+        self._busy = False
+
+    @property
+    def runner(self) -> Runner:
+        if self._runner is None:
+            raise RuntimeError("The engine is closed")
+        return self._runner
+
+    @property
+    def unfinished(self) -> int:
+        return len(self._unfinished) + len(self._arrivals)
+
+    def submit(self, requests: Iterable[Request]) -> None:
+        if self._runner is None:
+            raise RuntimeError("The engine is closed")
+        self._arrivals.extend([request for request in requests if not request.done])
+
+    def cancel(self, requests: Iterable[Request]) -> None:
+        """Never blocks, so a finaliser may call it. If a step is under way, the next one frees the pages."""
+        self._cancellations.extend([request for request in requests if not request.done])
+        if self._cancellations:
+            with self._take_turn(unless=lambda: self._busy) as mine:
+                if mine:
+                    self._apply_cancellations()
+
+    def run_until(self, ready: Callable[[], bool]) -> None:
+        while not ready():
+            with self._take_turn(unless=ready) as mine:
+                if mine:
+                    self._step_or_recover(self.runner)
+        self.cancel([])  # those that came during the last step
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        with self._take_turn(unless=lambda: False):
+            yield
+
+    def close(self) -> None:
+        with self.paused():
+            runner, self._runner = self._runner, None
+            self._fail([*self._unfinished, *self._arrivals], "The engine was closed")
+            self._arrivals.clear()
+            self._launched.clear()
+            if runner is not None:
+                runner.close()
+
+    @contextlib.contextmanager
+    def _take_turn(self, unless: Callable[[], bool]) -> Iterator[bool]:
+        """Become the one thread that may touch the scheduler and the device, unless the need passes first."""
+        mine = False
+        try:
+            with self._turn:
+                self._turn.wait_for(lambda: not self._busy or unless())
+                if not unless():
+                    mine = self._busy = True
+            yield mine
+        finally:
+            if mine:
+                with self._turn:
+                    self._busy = False
+                    self._turn.notify_all()
+
+    def _step_or_recover(self, runner: Runner) -> None:
+        """An error fails the running requests. An interrupt fails none: they start again from the tokens they have."""
+        try:
+            self._step(runner)
+        except BaseException as error:
+            if isinstance(error, Exception):
+                self._fail(list(self.scheduler.running or self._unfinished), f"A step failed: {error}", error)
+            self._launched.clear()
+            self._unfinished = {request: None for request in self._unfinished if not request.done}
+            self.scheduler = Scheduler(runner.limits)
+            for request in self._unfinished:
+                request.unread = 0
+                self.scheduler.add(request)
+            runner.synchronize()
+            if not isinstance(error, Exception):
+                raise
+
+    def _step(self, runner: Runner) -> None:
+        if self._arrivals:
+            self._take_arrivals(runner)
+        self._apply_cancellations()
+        if chunks := self.scheduler.schedule():
+            self._launched.append(runner.launch(chunks))
+        if len(self._launched) > (self.lag if chunks else 0):
+            self._read(self._launched.popleft(), runner)
+
+    def _take_arrivals(self, runner: Runner) -> None:
+        was_idle = not self._unfinished
+        while self._arrivals:
+            if not (request := self._arrivals[0]).done:
+                self._unfinished[request] = None
+                self.scheduler.add(request)
+            self._arrivals.popleft()
+        if runner.notice_new_weights() or (was_idle and self._borrowed_weights):
+            self.scheduler.forget_prefixes()
+
+    def _apply_cancellations(self) -> None:
+        while self._cancellations:
+            if not (request := self._cancellations.popleft()).done:
+                request.finish("cancelled")
+                self._drop(request)
+
+    def _read(self, step: Step, runner: Runner) -> None:
+        results = step.results()
+        for row, (request, token) in enumerate(zip(step.sampled, results[:, 0].tolist(), strict=True)):
+            if request is None or request.done:
+                continue
+            request.unread -= 1
+            if token == FAILED:
+                cause = "the weights hold NaN, an activation overflowed, or the options ban every token"
+                where = f"at position {len(request.tokens)} in {runner.model.dtype}"
+                self._fail([request], f"The logits are not finite {where}: {cause}")
+                continue
+            count = request.options.logprobs
+            vocabulary = runner.model.spec.vocabulary
+            request.accept(token, None if count is None else Result.unpack(results[row], min(count, vocabulary)))
+            if request.done:
+                self._drop(request)
+
+    def _fail(self, requests: list[Request], message: str, cause: Exception | None = None) -> None:
+        for request in requests:
+            if not request.done:
+                error = GenerationError(message)
+                error.__cause__ = cause
+                request.error = error
+            self._drop(request)
+
+    def _drop(self, request: Request) -> None:
+        self._unfinished.pop(request, None)
+        self.scheduler.remove(request)

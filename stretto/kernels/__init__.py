@@ -1,0 +1,15 @@
+"""Stretto's ops. Each folder holds a plain-torch reference, Triton device code, a launcher and the public function."""
+
+from stretto.kernels.backend import Path
+
+# Each op, with the limits of its own that hand a call over to torch.
+OPS: dict[str, tuple[Path, ...]] = {
+    "embedding": (),
+    "norm": (Path.WIDE_ROW,),
+    "linear": (Path.CUBLAS,),
+    "activation": (),
+    "rotary": (),
+    "attention": (Path.WIDE_HEAD,),
+    "paged_attention": (Path.WIDE_HEAD,),
+    "sampling": (),
+}

@@ -1,0 +1,3 @@
+from stretto.kernels.activation.op import activate
+
+__all__ = ["activate"]

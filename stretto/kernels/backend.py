@@ -1,0 +1,87 @@
+"""Decides whether a call runs on our kernels or on its reference, and tells users which."""
+
+import contextlib
+import contextvars
+import importlib.util
+import os
+from collections.abc import Iterator
+from enum import StrEnum
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+HAS_TRITON = importlib.util.find_spec("triton") is not None
+KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+
+
+class Path(StrEnum):
+    """Every way that a call can run. All but the first hand it over to torch, and say why."""
+
+    TRITON = "triton"
+    CUBLAS = "torch: cuBLAS is faster at products of more than 16 rows"
+    FORCED = "reference: STRETTO_BACKEND=reference"
+    NO_TRITON = "reference: Triton is not installed"
+    DEVICE = "reference: the kernels need a CUDA device (or TRITON_INTERPRET=1)"
+    OLD_GPU = "reference: the kernels need an NVIDIA GPU of compute capability 8.0 or later"
+    DTYPE = "reference: the kernels take float32, float16 and bfloat16"
+    GRADIENT = "reference: the kernel has no backward pass, and a gradient is required"
+    WIDE_HEAD = "reference: the attention kernels take head sizes up to 256"
+    WIDE_ROW = "reference: the norm kernel takes rows of up to 32,768 elements"
+
+
+class Call(NamedTuple):
+    op: str
+    path: Path
+
+
+_recording: contextvars.ContextVar[list[Call] | None] = contextvars.ContextVar("recording", default=None)
+
+
+@contextlib.contextmanager
+def record_paths() -> Iterator[list[Call]]:
+    """Collect the path of every op that this thread calls inside the block."""
+    calls: list[Call] = []
+    token = _recording.set(calls)
+    try:
+        yield calls
+    finally:
+        _recording.reset(token)
+
+
+def path_for(device: torch.device, dtype: torch.dtype) -> Path:
+    """The path that ops take for tensors of this kind, where no limit of a single op stands in the way."""
+    backend = _backend()
+    if backend == "reference":
+        return Path.FORCED
+    if device.type != "cuda" and not (backend == "triton" and os.environ.get("TRITON_INTERPRET") == "1"):
+        return Path.DEVICE
+    if not HAS_TRITON:
+        return Path.NO_TRITON
+    if device.type == "cuda" and (torch.version.hip or torch.cuda.get_device_properties(device).major < 8):
+        return Path.OLD_GPU
+    return Path.TRITON if dtype in KERNEL_DTYPES else Path.DTYPE
+
+
+def use_kernel(op: str, x: Tensor, *others: Tensor | None, limit: Path | None = None) -> bool:
+    """Whether a call to `op` on these tensors runs our kernel. `limit` is the op's own reason, if any, why not."""
+    tensors = [x, *(tensor for tensor in others if tensor is not None)]
+    for tensor in tensors:
+        if tensor.device != x.device:
+            raise RuntimeError(f"Expected all tensors to be on one device, but found {x.device} and {tensor.device}")
+    path = path_for(x.device, x.dtype)
+    if path is Path.TRITON:
+        needs_gradient = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+        path = limit or (Path.GRADIENT if needs_gradient else path)
+    if path is not Path.TRITON and path is not Path.CUBLAS and _backend() == "triton":
+        raise RuntimeError(f"STRETTO_BACKEND=triton, but {op} cannot run: {path.removeprefix('reference: ')}")
+    if not torch.compiler.is_compiling() and (calls := _recording.get()) is not None:
+        calls.append(Call(op, path))
+    return path is Path.TRITON
+
+
+def _backend() -> str:
+    backend = os.environ.get("STRETTO_BACKEND") or "auto"
+    if backend not in ("auto", "triton", "reference"):
+        raise ValueError(f"STRETTO_BACKEND must be auto, triton or reference, not {backend!r}")
+    return backend

@@ -1,0 +1,3 @@
+from stretto.kernels.embedding.op import embed
+
+__all__ = ["embed"]

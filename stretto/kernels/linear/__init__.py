@@ -1,0 +1,3 @@
+from stretto.kernels.linear.op import linear
+
+__all__ = ["linear"]

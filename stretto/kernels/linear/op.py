@@ -1,0 +1,54 @@
+from torch import Tensor
+
+from stretto.kernels import backend
+from stretto.kernels.activation.op import activate, check_activation
+from stretto.kernels.checks import expect
+from stretto.kernels.linear.product import product
+from stretto.kernels.norm.op import check_norm, normalize
+from stretto.kernels.norm.reference import Norm
+
+if backend.HAS_TRITON:
+    from stretto.kernels.linear import launch
+
+MAX_ROWS = 16
+_NO_NORM = Norm(None, None, 0.0, False)
+
+
+def linear(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    norm: Norm | None = None,
+    activation: str | None = None,
+    gated: bool = False,
+    residual: Tensor | None = None,
+    float_output: bool = False,
+    overlap: bool = False,
+) -> Tensor:
+    """`activation(norm(x) @ weight.T + bias) + residual`, for x: [rows, inputs].
+
+    Up to 16 rows run as one fused kernel. More rows run our norm and activation kernels around cuBLAS.
+    `gated` weights hold the gates' rows and then the values'. `float_output` keeps 16-bit products in fp32.
+    `overlap` promises that no kernel still in flight writes the weights (see `stretto.kernels.overlap`).
+    """
+    expect("x", x, (None, None))
+    rows, inputs = x.shape
+    expect("weight", weight, (None, inputs))
+    expect("bias", bias, weight.shape[:1])
+    expect("residual", residual, (rows, weight.shape[0] // (2 if gated else 1)))
+    if activation is not None or gated:
+        check_activation(activation, gated, weight.shape[0])
+    fused_norm = _NO_NORM if norm is None else norm
+    check_norm(fused_norm, inputs)
+
+    limit = backend.Path.CUBLAS if rows > MAX_ROWS else None
+    if backend.use_kernel("linear", x, weight, bias, residual, fused_norm.gain, fused_norm.bias, limit=limit):
+        expect("weight", weight, weight.shape, x.dtype)
+        return launch.linear(
+            x, weight, gated, float_output, bias, activation, residual, norm is not None, *fused_norm, overlap
+        )
+    y = product(x if norm is None else normalize(x, norm), weight, bias, float_output)
+    if activation is not None:
+        y = activate(y, activation, gated=gated)
+    return y if residual is None else y + residual

@@ -1,0 +1,48 @@
+"""`x @ weight.T + bias` through the fastest of torch's own routines, for the calls that our kernels do not take."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+BANDED_ROWS = 4
+
+
+def product(x: Tensor, weight: Tensor, bias: Tensor | None, float_output: bool) -> Tensor:
+    """x: [rows, inputs]. With `float_output`, 16-bit inputs give fp32."""
+    widen = float_output and x.dtype.itemsize == 2
+    if not _is_plain_inference(x, weight, bias):
+        y = F.linear(x, weight, bias)
+    elif widen and x.is_cuda:
+        y = _add_bias(torch.mm(x, weight.T, out_dtype=torch.float32), bias)
+    elif not (x.is_cpu and x.dtype == torch.float32 and weight.is_contiguous() and x.numel() and weight.numel()):
+        y = F.linear(x, weight, bias)
+    elif len(x) <= BANDED_ROWS:
+        y = _add_bias(_banded(x, weight), bias)
+    elif torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled:
+        # F.linear goes to MKL, which runs at half of oneDNN's speed on AMD processors.
+        y = torch.ops.mkldnn._linear_pointwise(x, weight, bias if bias is None else bias.contiguous(), "none", [], "")
+    else:
+        y = F.linear(x, weight, bias)
+    return y.float() if widen else y
+
+
+def _is_plain_inference(x: Tensor, *parameters: Tensor | None) -> bool:
+    """The special routines have no gradients and ignore autocast."""
+    tracked = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, *parameters))
+    return not (tracked or torch.compiler.is_compiling() or torch.is_autocast_enabled(x.device.type))
+
+
+def _banded(x: Tensor, weight: Tensor) -> Tensor:
+    """Give each thread a band of the weights. BLAS often runs so thin a product on one core, far below bandwidth."""
+    (rows, inputs), bands = x.shape, torch.get_num_threads()
+    whole = len(weight) // bands * bands
+    columns = x.contiguous().T
+    y = torch.bmm(weight[:whole].view(bands, whole // bands, inputs), columns.expand(bands, inputs, rows))
+    y = y.view(whole, rows)
+    if whole < len(weight):
+        y = torch.cat([y, weight[whole:] @ columns])
+    return y.T.contiguous()
+
+
+def _add_bias(y: Tensor, bias: Tensor | None) -> Tensor:
+    return y if bias is None else y.add_(bias)

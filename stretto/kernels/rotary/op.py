@@ -1,0 +1,61 @@
+import torch
+from torch import Tensor
+
+from stretto.kernels import backend
+from stretto.kernels.checks import expect
+from stretto.kernels.rotary import reference
+from stretto.kernels.rotary.reference import Rotation
+
+if backend.HAS_TRITON:
+    from stretto.kernels.rotary import launch
+
+
+def rotate_and_store(
+    qkv: Tensor,
+    heads: int,
+    positions: Tensor,
+    rotation: Rotation,
+    keys: Tensor | None = None,
+    values: Tensor | None = None,
+    slots: Tensor | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Split qkv: [tokens, heads + 2 * kv heads, size] into q, k and v, with q and k rotated.
+
+    Given a cache's `keys` and `values`, [pages, kv heads, page size, size], it also writes each token's k and v
+    to its slot: its page times the page size, plus its row in the page. A slot of -1 writes nothing.
+    """
+    kv_heads = check_projection(qkv, heads, rotation, keys, values)
+    expect("positions", positions, qkv.shape[:1], torch.int32)
+    expect("slots", slots, qkv.shape[:1], torch.int32)
+    if (keys is None) != (slots is None):
+        raise ValueError("A cache and its slots must be given together")
+    qk, v = qkv[:, : heads + kv_heads], qkv[:, heads + kv_heads :]
+    rotates = not rotation.is_identity
+    if rotates or keys is not None:
+        if backend.use_kernel("rotary", qkv, positions, *rotation[:3], keys, values, slots):
+            rotated = launch.rotate_and_store(qkv, heads, rotates, positions, *rotation, keys, values, slots)
+        else:
+            rotated = reference.rotate_and_store(qkv, heads, positions, rotation, keys, values, slots)
+        qk = rotated if rotates else qk
+    return qk[:, :heads], qk[:, heads:], v
+
+
+def check_projection(qkv: Tensor, heads: int, rotation: Rotation, keys: Tensor | None, values: Tensor | None) -> int:
+    """Check a joint projection against its rotation and cache, and return the number of key heads."""
+    expect("qkv", qkv, (None, None, None))
+    (kv_heads, odd), size = divmod(qkv.shape[1] - heads, 2), qkv.shape[2]
+    if odd or not 1 <= kv_heads <= heads:
+        raise RuntimeError(f"{qkv.shape[1]} heads do not split into {heads} query heads, key heads and value heads")
+    expect("the rotary table", rotation.table, (None, size), torch.float32)
+    expect("query_gain", rotation.query_gain, (size,))
+    expect("key_gain", rotation.key_gain, (size,))
+    if rotation.table is not None and size % 2:
+        raise RuntimeError(f"Rotary embeddings need an even head size, but got {size}")
+    if (rotation.query_gain is None) != (rotation.key_gain is None) or (keys is None) != (values is None):
+        raise ValueError("query_gain and key_gain must be given together, and so must keys and values")
+    if keys is not None and values is not None:
+        expect("keys", keys, (None, kv_heads, None, size), qkv.dtype)
+        expect("values", values, keys.shape, qkv.dtype)
+        if not (keys.is_contiguous() and values.is_contiguous()):
+            raise RuntimeError("A cache's keys and values must be contiguous")
+    return kv_heads

@@ -1,0 +1,93 @@
+"""What every launcher shares: the hardware to plan for, the launch itself, and registration with torch."""
+
+import functools
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+import triton
+from torch import Tensor
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+LOG2_E = 1.4426950408889634
+_library = torch.library.Library("stretto", "FRAGMENT")
+_interpreter_lock = threading.Lock()  # the interpreter keeps the running program's index in a global
+
+
+@dataclass(frozen=True)
+class Hardware:
+    capability: int  # 90 for Hopper
+    multiprocessors: int
+    shared_memory: int  # bytes that one program may use
+
+    @property
+    def roomy(self) -> bool:
+        """Whether plans may use an A100's 163 KB of shared memory. All others fit the 99 KB of consumer cards."""
+        return self.shared_memory >= 163 * 1024
+
+
+@functools.cache
+def hardware(device: torch.device) -> Hardware:
+    """The GPU to plan for. The interpreter, on CPU tensors, runs an H100's plans."""
+    if device.type != "cuda":
+        return Hardware(90, 132, 227 * 1024)
+    gpu: Any = torch.cuda.get_device_properties(device)
+    return Hardware(10 * gpu.major + gpu.minor, gpu.multi_processor_count, gpu.shared_memory_per_block_optin)
+
+
+def overlap_options(overlap: bool, device: torch.device) -> dict[str, bool]:
+    """Launch options for programmatic dependent launch, where it is asked for and the GPU has it."""
+    overlap = overlap and hardware(device).capability >= 90 and not triton.knobs.runtime.interpret
+    return {"OVERLAP": overlap, "launch_pdl": overlap}
+
+
+def dot_precision(dtype: torch.dtype) -> str:
+    """TF32 is used only where torch's own switch allows it for matrix products."""
+    return "ieee" if dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision != "tf32" else "tf32"
+
+
+def power_of_two(n: int) -> int:
+    """The least power of two that is at least `n`. Triton's own helper costs a microsecond a call."""
+    return 1 << max(n - 1, 0).bit_length()
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def dense(vector: Tensor | None) -> Tensor | None:
+    """Kernels take the strides of activations and matrices, and expect vectors to be contiguous."""
+    return None if vector is None else vector.contiguous()
+
+
+def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, *args: Any, **options: Any) -> None:
+    """Run a kernel on the device of its first argument, which need not be the current one."""
+    if 0 not in grid:
+        with torch.cuda.device(first.device) if first.is_cuda else _interpreter_lock:
+            kernel[grid](first, *args, **options)
+
+
+def register(fake: Callable[..., Any], mutates: tuple[str, ...] = ()) -> Callable[[Callable[P, R]], Callable[P, R]]:
+    """Make a launcher the operator `torch.ops.stretto.<name>`, which `torch.compile` keeps whole.
+
+    `fake` allocates the outputs from the same arguments. Eager calls skip the dispatcher and its host time.
+    """
+
+    def decorate(launcher: Callable[P, R]) -> Callable[P, R]:
+        name = launcher.__name__
+        _library.define(name + torch.library.infer_schema(launcher, mutates_args=mutates))
+        _library.impl(name, launcher, "CompositeExplicitAutograd")
+        torch.library.register_fake(f"stretto::{name}", fake, lib=_library)
+        operator = getattr(torch.ops.stretto, name).default
+
+        @functools.wraps(launcher)
+        def call(*args: P.args, **kwargs: P.kwargs) -> R:
+            return operator(*args, **kwargs) if torch.compiler.is_compiling() else launcher(*args, **kwargs)
+
+        return call
+
+    return decorate

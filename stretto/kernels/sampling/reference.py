@@ -1,0 +1,81 @@
+"""Sampling in plain torch: among the tokens that the filters keep, the best score after Gumbel noise is added."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from stretto.kernels.sampling.records import FAILED, RESULT_WORDS, TOP_LOGPROBS, TOP_TOKENS, SamplerState, Settings
+
+UNIFORM_STEP = (1 - 2**-23) / 2**32  # a hair under 2**-32, so that no 32-bit word rounds up to a uniform of 1
+
+
+def sample(logits: Tensor, settings: Tensor, state: SamplerState) -> Tensor:
+    results = np.zeros((len(logits), RESULT_WORDS), np.int32)
+    for row, words, result in zip(logits, settings.tolist(), results, strict=True):
+        own = Settings.unpack(words)
+        if own.seat < 0:
+            continue
+        scores, logprobs = _adjust(row, own, state), row.log_softmax(0)
+        token = _choose(scores, own)
+        if not (math.isfinite(scores[token]) and math.isfinite(logprobs[token])):
+            result[0], state.last_tokens[own.seat] = FAILED, 0
+            continue
+        result[0], result.view(np.float32)[1] = token, float(logprobs[token])
+        if own.top_logprobs:
+            best = logprobs.topk(own.top_logprobs)
+            result[TOP_TOKENS:][: own.top_logprobs] = best.indices.tolist()
+            result.view(np.float32)[TOP_LOGPROBS:][: own.top_logprobs] = best.values.tolist()
+        state.last_tokens[own.seat] = token
+        if own.adjusted:
+            state.counts[own.seat, token] += 2
+    return torch.from_numpy(results).to(logits.device)
+
+
+def gumbel_noise(settings: Settings, vocabulary: int) -> Tensor:
+    """Noise that depends on the seed, the draw and the token alone, and so not on the batch or the device."""
+    low, high, draw = np.array([[settings.seed_low], [settings.seed_high], [settings.draw]], np.int32).view(np.uint32)
+    first_key = _mix(_mix(_mix(draw) ^ low) + high)
+    second_key = _mix(_mix(first_key + low) ^ draw)
+    words = _mix(_mix(np.arange(vocabulary, dtype=np.uint32) ^ first_key) + second_key)
+    uniform = (torch.from_numpy(words.astype(np.float32)) + 0.5) * UNIFORM_STEP
+    return -(-(-uniform).log1p()).log()
+
+
+def _mix(x: NDArray[Any]) -> NDArray[Any]:
+    """MurmurHash3's 32-bit finaliser."""
+    x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
+    x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
+    return x ^ (x >> 16)
+
+
+def _adjust(logits: Tensor, settings: Settings, state: SamplerState) -> Tensor:
+    scores = logits
+    if settings.adjusted:
+        counts, penalty = state.counts[settings.seat], settings.repetition_penalty
+        generated = counts >> 1
+        scores = scores + state.bias[settings.seat]
+        scores = torch.where(counts > 0, torch.where(scores > 0, scores / penalty, scores * penalty), scores)
+        scores = scores - settings.frequency_penalty * generated - settings.presence_penalty * (generated > 0)
+    return scores.masked_fill(state.is_eos, -math.inf) if settings.draw < settings.min_draws else scores
+
+
+def _choose(scores: Tensor, settings: Settings) -> int:
+    """Filters apply in the order top-k, top-p, min-p. Tokens with equal scores stay or go together."""
+    if settings.temperature == 0:
+        return int(scores.max(0).indices)
+    top = scores.max()
+    floor = top + settings.temperature * (math.log(settings.min_p) if settings.min_p else -math.inf)
+    kept = scores
+    if 0 < settings.top_k < len(scores):
+        kth = scores.topk(settings.top_k).values[-1]
+        kept, floor = scores[~(scores < kth)], floor.maximum(kth)
+    if settings.top_p < 1:
+        ordered = kept.sort(descending=True).values
+        mass = ((ordered - top) / settings.temperature).double().exp().cumsum(0)
+        floor = floor.maximum(ordered[(mass < settings.top_p * mass[-1]).sum()])
+    noisy = scores + settings.temperature * gumbel_noise(settings, len(scores)).to(scores.device)
+    return int(noisy.masked_fill(scores < floor, -math.inf).max(0).indices)

@@ -1,0 +1,84 @@
+"""Finds a checkpoint's files, in a folder or on the Hugging Face Hub. Only JSON, templates and safetensors are read."""
+
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+
+from stretto.errors import CheckpointError
+
+WEIGHTS, WEIGHTS_INDEX = "model.safetensors", "model.safetensors.index.json"
+_SMALL_FILES = [
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    WEIGHTS_INDEX,
+]
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    hub_name: str | None = None
+
+    @classmethod
+    def open(cls, source: str | os.PathLike[str]) -> "Checkpoint":
+        """A hub checkpoint's weights are fetched only later, once its config has been accepted."""
+        path = Path(source).expanduser()
+        if path.is_dir():
+            checkpoint = cls(path.absolute())
+        elif not isinstance(source, str) or path.exists() or path.is_absolute() or source.startswith("."):
+            raise CheckpointError(f"{source} is not a folder")
+        else:
+            checkpoint = cls(_download(source, _SMALL_FILES), source)
+        if not (checkpoint.folder / "config.json").is_file():
+            raise CheckpointError(f"{source} has no config.json")
+        return checkpoint
+
+    def weight_files(self) -> list[Path]:
+        names = [WEIGHTS]
+        if not (self.folder / WEIGHTS).is_file() and (index := read_json(self.folder / WEIGHTS_INDEX)):
+            shards = index.get("weight_map")
+            if not isinstance(shards, dict) or not all(map(_is_shard_name, shards.values())):
+                raise CheckpointError(f"{WEIGHTS_INDEX} must map each tensor to a .safetensors file beside it")
+            names = sorted(set(shards.values()))
+        files = [self.folder / name for name in names]
+        if self.hub_name and not all(file.is_file() for file in files):
+            _download(self.hub_name, names, revision=self.folder.name)  # a snapshot's folder is named for its commit
+        for file in files:
+            if not file.is_file():
+                raise CheckpointError(
+                    f"{self.hub_name or self.folder} has no {file.name}. Stretto reads safetensors only: "
+                    "pickle files such as pytorch_model.bin can run code, and are never opened"
+                )
+        return files
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """The object in a JSON file, or an empty one if there is no such file."""
+    if not path.is_file():
+        return {}
+    try:
+        values = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise CheckpointError(f"{path} is not valid JSON: {error}") from error
+    if not isinstance(values, dict):
+        raise CheckpointError(f"{path} must hold a JSON object")
+    return values
+
+
+def _is_shard_name(name: object) -> bool:
+    return isinstance(name, str) and name.endswith(".safetensors") and Path(name).name == name
+
+
+def _download(name: str, files: list[str], revision: str | None = None) -> Path:
+    try:
+        return Path(huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=files))
+    except Exception as error:  # the hub client's errors share no base class with those of its HTTP library
+        raise CheckpointError(f"{name!r} is not a folder, and could not be downloaded: {error}") from error

@@ -1,0 +1,91 @@
+"""Copies a checkpoint's tensors into a model, by its family's weight table."""
+
+import math
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import safetensors
+import torch
+from torch import Tensor, nn
+
+from stretto.errors import CheckpointError
+
+CHUNK_ELEMENTS = 1 << 21  # how much of a file is in memory at once
+_FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
+
+
+class Weight(NamedTuple):
+    """One tensor of a checkpoint, as a view of one of our parameters. The same view serves reading and writing."""
+
+    ours: str
+    theirs: str
+    rows: slice = slice(None)  # where several of theirs are stacked into one of ours
+    transposed: bool = False
+
+    def view(self, model: nn.Module) -> Tensor:
+        part = model.get_parameter(self.ours).detach()[self.rows]
+        return part.T if self.transposed else part
+
+
+class StoredTensor(NamedTuple):
+    file: Path
+    name: str
+    shape: list[int]
+    dtype: str
+
+    def chunks(self) -> Iterator[tuple[slice, Tensor]]:
+        """The file is mapped anew for each chunk: pages that stayed mapped would double the memory in use."""
+        step = max(CHUNK_ELEMENTS // max(math.prod(self.shape[1:]), 1), 1)
+        for start in range(0, self.shape[0], step):
+            rows = slice(start, min(start + step, self.shape[0]))
+            with safetensors.safe_open(self.file, "pt") as file:
+                yield rows, file.get_slice(self.name)[rows]
+
+    def equals(self, other: "StoredTensor") -> bool:
+        pairs = zip(self.chunks(), other.chunks(), strict=True)
+        return self.shape == other.shape and all(torch.equal(ours, theirs) for (_, ours), (_, theirs) in pairs)
+
+
+def list_tensors(files: Iterable[Path], prefix: str) -> dict[str, StoredTensor]:
+    """Every tensor in the files, by its name without the family's optional prefix."""
+    tensors: dict[str, StoredTensor] = {}
+    for path in files:
+        try:
+            with safetensors.safe_open(path, "pt") as file:
+                for name in file.keys():  # noqa: SIM118
+                    if name.removeprefix(prefix) in tensors:
+                        raise CheckpointError(f"The checkpoint holds the tensor {name} twice")
+                    header = file.get_slice(name)
+                    tensors[name.removeprefix(prefix)] = StoredTensor(
+                        path, name, header.get_shape(), header.get_dtype()
+                    )
+        except safetensors.SafetensorError as error:
+            raise CheckpointError(f"{path} is not a whole safetensors file: {error}") from error
+    return tensors
+
+
+def read_weights(model: nn.Module, table: Sequence[Weight], stored: dict[str, StoredTensor], strays: str) -> None:
+    """`strays` matches the tensors that checkpoints may hold and that mean nothing. Any other surplus is an error."""
+    wanted = {weight.theirs for weight in table}
+    if missing := sorted(wanted - stored.keys()):
+        raise CheckpointError(f"The checkpoint lacks {_some(missing)}")
+    if surplus := sorted(name for name in stored.keys() - wanted if not re.fullmatch(strays, name)):
+        raise CheckpointError(f"The checkpoint holds {_some(surplus)}, which its config.json does not explain")
+    pairs = [(weight.view(model), stored[weight.theirs]) for weight in table]
+    for target, source in pairs:
+        if source.shape != list(target.shape):
+            raise CheckpointError(
+                f"{source.name} has shape {source.shape}, but config.json implies {list(target.shape)}"
+            )
+        if source.dtype not in _FLOAT_TYPES:
+            raise CheckpointError(f"{source.name} has the type {source.dtype}. Stretto reads {', '.join(_FLOAT_TYPES)}")
+    for target, source in pairs:
+        for rows, chunk in source.chunks():
+            target[rows].copy_(chunk.to(target.device))
+
+
+def _some(names: list[str]) -> str:
+    shown = ", ".join(names[:3])
+    return f"the tensor {shown}" if len(names) == 1 else f"{len(names)} tensors, among them {shown}"

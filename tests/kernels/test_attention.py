@@ -1,0 +1,128 @@
+import itertools
+import math
+
+import pytest
+import torch
+
+from stretto.kernels.attention import Extents, attention
+from tests.kernels.levels import Levels
+
+
+def packed(make, lengths):
+    return Extents(make.ints([0, *itertools.accumulate(lengths)][:-1]), make.ints(lengths))
+
+
+def paged(make, lengths, kv_heads, size, page_size, unwritten=0):
+    """Keys, values and extents, in shuffled pages. Unused slots hold NaN, as do each sequence's last `unwritten`."""
+    counts = [-(-length // page_size) for length in lengths]
+    order = torch.randperm(sum(counts) + 2, generator=torch.Generator().manual_seed(0)).tolist()
+    extents = Extents(packed(make, counts).starts, make.ints(lengths), make.ints(order[:-2]))
+    used = torch.zeros(len(order), page_size, dtype=torch.bool)
+    for start, length in zip(extents.starts.tolist(), lengths, strict=True):
+        token = torch.arange(max(length - unwritten, 0))
+        used[torch.tensor(order)[start + token // page_size], token % page_size] = True
+    unused = ~used[:, None, :, None].to(make.device)
+    return *(make(len(order), kv_heads, page_size, size).masked_fill_(unused, math.nan) for _ in "kv"), extents
+
+
+def sequence_of(x, extents, index):
+    """[length, heads, size]"""
+    start, token = extents.starts[index], torch.arange(extents.lengths[index])
+    return (
+        x[start + token]
+        if extents.pages is None
+        else x[extents.pages[start + token // x.shape[2]], :, token % x.shape[2]]
+    )
+
+
+def define_attention(q, k, v, causal, window, scale):
+    """One sequence, as [length, heads, size]."""
+    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+    scores = torch.einsum("qhd,khd->hqk", q, k) * (scale or q.shape[2] ** -0.5)
+    age = (torch.arange(len(q)) + len(k) - len(q))[:, None] - torch.arange(len(k))
+    if causal:
+        scores = scores.masked_fill((age < 0) | (age >= (window or math.inf)), -math.inf)
+    return torch.einsum("hqk,khd->qhd", scores.softmax(-1).nan_to_num(), v)
+
+
+class TestAttention(Levels):
+    cases = {
+        "around-a-tile": dict(queries=[0, 1, 63, 64, 65], heads=(1, 1), size=8),
+        "grouped": dict(queries=[70, 3], heads=(4, 2), size=24, scale=0.3),
+        "bidirectional": dict(queries=[5, 66, 2], keys=[130, 7, 0], causal=False),
+        "window": dict(queries=[200, 9], window=70),
+        "window-of-one": dict(queries=[66], window=1, heads=(1, 1)),
+        "more-queries-than-keys": dict(queries=[140], keys=[5], heads=(1, 1)),
+        "paged": dict(queries=[40, 1, 65], keys=[170, 33, 65], page_size=16),
+        "paged-window": dict(queries=[70], keys=[260], page_size=64, window=140),
+        "paged-cross": dict(queries=[3, 2], keys=[70, 9], page_size=16, causal=False),
+        "sliced": dict(queries=[20, 7], layout="sliced"),
+        "transposed": dict(queries=[20, 7], layout="transposed"),
+        "no-sequences": dict(queries=[]),
+    }
+    model_cases = {
+        "gpt2": dict(queries=[1024, 130, 7], heads=(12, 12), size=64),
+        "mistral-paged": dict(queries=[512, 77], keys=[2000, 77], heads=(32, 8), size=128, page_size=64, window=1024),
+        "size-256": dict(queries=[300], heads=(4, 1), size=256),
+    }
+
+    def inputs(self, make, queries, keys=None, heads=(2, 1), size=16, page_size=None, layout="dense", **options):
+        keys = keys or queries
+        q = make(sum(queries), heads[0], size, layout=layout)
+        if page_size:
+            k, v, extents = paged(make, keys, heads[1], size, page_size)
+        else:  # views of one tensor, as a joint projection gives
+            k, v = make(sum(keys), 2 * heads[1], size, layout=layout).chunk(2, 1)
+            extents = packed(make, keys)
+        extents = dict(queries=packed(make, queries), keys=extents, longest=max(queries, default=0))
+        return dict(q=q, k=k, v=v, **extents, causal=True) | options
+
+    call = staticmethod(attention)
+
+    def definition(self, q, k, v, queries, keys, longest, causal, window=None, scale=None):
+        tensors = ((q, queries), (k, keys), (v, keys))
+        parts = [
+            define_attention(*(sequence_of(*pair, index) for pair in tensors), causal, window, scale)
+            for index in range(len(queries.starts))
+        ]
+        return torch.cat([q[:0], *parts])
+
+
+def one_sequence(length, device):
+    return Extents(*torch.tensor([[0], [length]], dtype=torch.int32, device=device))
+
+
+def test_causal_queries_are_the_last_tokens(device):
+    q, k = torch.zeros(2, 1, 8, device=device), torch.zeros(5, 1, 8, device=device)
+    v = torch.arange(5.0, device=device)[:, None, None].expand(5, 1, 8)
+    out = attention(q, k, v, one_sequence(2, device), one_sequence(5, device), 2, causal=True)
+    assert out[:, 0, 0].tolist() == pytest.approx([1.5, 2])
+
+
+def test_keys_expanded_over_heads_equal_their_dense_copy(device):
+    q, k = torch.randn(9, 3, 8, device=device), torch.randn(9, 1, 8, device=device).expand(9, 3, 8)
+    extents = one_sequence(9, device)
+    expanded, dense = (attention(q, x, x, extents, extents, 9) for x in (k, k.contiguous()))
+    assert torch.equal(expanded, dense)
+
+
+def test_nan_in_a_query_gives_nan_in_its_row_alone(device):
+    q, k = torch.randn(2, 4, 1, 8, device=device)
+    q[2] = math.nan
+    extents = one_sequence(4, device)
+    assert attention(q, k, k, extents, extents, 4).isnan().all(2).flatten().tolist() == [False, False, True, False]
+
+
+@pytest.mark.parametrize(
+    ("key_shape", "options", "message"),
+    [
+        ((4, 2, 8), {}, "3 query heads cannot be shared out among 2"),
+        ((4, 1, 9), {}, r"k of shape \[\*, \*, 8\]"),
+        ((4, 1, 8), dict(window=2), "needs causal=True"),
+        ((4, 1, 8), dict(window=0, causal=True), "at least 1"),
+    ],
+)
+def test_bad_arguments_are_refused(key_shape, options, message):
+    extents, k = one_sequence(4, "cpu"), torch.ones(key_shape)
+    with pytest.raises((RuntimeError, ValueError), match=message):
+        attention(torch.ones(4, 3, 8), k, k, extents, extents, 4, **options)

@@ -1,0 +1,94 @@
+import math
+
+import pytest
+import torch
+
+from stretto.kernels.paged_attention import CacheLayer, arrival_counters, decode_attention, launch
+from stretto.kernels.runtime import Hardware
+from tests.kernels.levels import Levels
+from tests.kernels.test_attention import define_attention, paged, sequence_of
+from tests.kernels.test_rotary import define_rotation, make_rotation, written
+
+
+class TestPagedAttention(Levels):
+    cases = {
+        "short": dict(lengths=[1, 2, 16, 17, 0, 65], heads=(3, 1), size=8),
+        "no-rotary": dict(lengths=[64, 5], heads=(2, 2), size=7, rotary=False, layout="sliced"),
+        "head-norm": dict(lengths=[40], size=24, head_norm=True, layout="transposed", scale=0.3),
+        "split": dict(lengths=[256, 257, 258, 700], page_size=64),
+        "split-past-the-lead": dict(lengths=[900], longest=512),
+        "many-splits": dict(lengths=[1300], heads=(16, 1), size=32, page_size=64),
+        "window": dict(lengths=[3, 70, 71, 333], window=70),
+        "window-of-one": dict(lengths=[1, 65, 80], window=1, page_size=64),
+        "window-and-split": dict(lengths=[1000], window=600, page_size=64),
+        "many-rows": dict(lengths=[200, 0, 129, *range(1, 8)], heads=(4, 4)),
+        "large-group": dict(lengths=[150], heads=(18, 1)),
+        "no-rows": dict(lengths=[]),
+    }
+    model_cases = {
+        "gpt2": dict(lengths=[300], heads=(12, 12), size=64, rotary=False, page_size=64, overlap=True),
+        "8b-long": dict(lengths=[8192], heads=(32, 8), size=128, page_size=64, overlap=True),
+        "1b-16": dict(lengths=range(0, 2048, 128), heads=(32, 8), size=64, page_size=16, window=1500, overlap=True),
+        "qwen3-64": dict(lengths=range(1, 513, 8), heads=(16, 8), size=128, head_norm=True, page_size=64),
+        "size-256": dict(lengths=[500], heads=(8, 1), size=256, page_size=64),
+    }
+
+    def inputs(
+        self,
+        make,
+        lengths,
+        heads=(2, 1),
+        size=16,
+        page_size=16,
+        layout="dense",
+        rotary=True,
+        head_norm=False,
+        **options,
+    ):
+        keys, values, extents = paged(make, list(lengths), heads[1], size, page_size, unwritten=1)
+        longest = max(lengths, default=1)
+        return {
+            "qkv": make(len(lengths), heads[0] + 2 * heads[1], size, layout=layout),
+            "heads": heads[0],
+            "cache": CacheLayer(keys, values, arrival_counters(make.device)),
+            "extents": extents,
+            "longest": longest,
+            "rotation": make_rotation(make, size, longest, rotary, head_norm),
+        } | options
+
+    def call(self, cache, **inputs):
+        return decode_attention(cache=cache, **inputs), *written(cache[:2])
+
+    def definition(self, qkv, heads, cache, extents, longest, rotation, window=None, scale=None):
+        q, k, v = define_rotation(qkv, heads, (extents.lengths - 1).clamp(min=0), rotation)
+        out = torch.zeros_like(q)
+        for row, length in enumerate(extents.lengths.tolist()):
+            if length:
+                page, place = divmod(length - 1, cache.keys.shape[2])
+                slot = (extents.pages[extents.starts[row] + page], slice(None), place)
+                cache.keys[slot], cache.values[slot] = k[row], v[row]
+                own = (sequence_of(x, extents, row) for x in cache[:2])
+                out[row] = define_attention(q[row : row + 1], *own, True, window, scale)[0]
+        return out, *written(cache[:2])
+
+
+def test_counters_are_reset_by_each_call(device):
+    suite = TestPagedAttention()
+    inputs = suite.make_inputs("split", torch.float16, device)
+    first = decode_attention(**inputs)
+    assert not inputs["cache"].arrivals.any()
+    assert torch.equal(decode_attention(**inputs), first)
+
+
+def test_nan_in_one_row_stays_in_that_row(device):
+    inputs = TestPagedAttention().make_inputs("split", torch.float16, device)
+    inputs["qkv"][3, 0] = math.nan
+    assert decode_attention(**inputs).isnan().any(2).any(1).tolist() == [False, False, False, True]
+    assert not inputs["cache"].arrivals.any()
+
+
+@pytest.mark.parametrize("multiprocessors", [8, 58, 132, 1000])
+def test_every_split_head_has_a_counter(multiprocessors):
+    counters = len(arrival_counters("cpu"))
+    assert launch.plan(counters + 1, 4, 128, 2, Hardware(90, multiprocessors, 99 * 1024)).splits == 1
+    assert launch.plan(1, 4, 128, 2, Hardware(90, multiprocessors, 99 * 1024)).splits > 1
