@@ -4,6 +4,8 @@ import os
 import pytest
 import torch
 
+pytest_plugins = ["tests.checkpoints"]
+
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     os.environ.setdefault("TRITON_INTERPRET", "1")  # read when the kernels are imported

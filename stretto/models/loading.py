@@ -10,12 +10,11 @@ from stretto.models.checkpoint import Checkpoint, read_json
 from stretto.models.config import Config
 from stretto.models.devices import DeviceLike, DtypeLike, check_fits, resolve_device, resolve_dtype
 from stretto.models.families import family_of
+from stretto.models.families.family import HEAD
 from stretto.models.parameters import Placement, randomize
 from stretto.models.spec import Spec
 from stretto.models.transformer import Transformer
-from stretto.models.weights import StoredTensor, Weight, list_tensors, read_weights
-
-HEAD = "lm_head.weight"
+from stretto.models.weights import StoredTensor, list_tensors, read_weights
 
 
 def load(source: str | os.PathLike[str], device: DeviceLike = None, dtype: DtypeLike = None) -> Transformer:
@@ -56,11 +55,8 @@ def build(
         return model.eval()
     stored = list_tensors(checkpoint.weight_files(), family.prefix)
     spec = _settle_head(spec, stored, family.embedding)
-    table = [Weight("token_table", family.embedding), *family.weight_table(spec)]
-    if spec.has_head and not spec.tied_head:
-        table.append(Weight("head", HEAD))
     model = Transformer(spec, placement, checkpoint.folder)
-    read_weights(model, table, stored, family.strays)
+    read_weights(model, family.weights(spec), stored, family.strays)
     return model.eval()
 
 

@@ -6,6 +6,8 @@ from stretto.models.config import Config
 from stretto.models.spec import Spec
 from stretto.models.weights import Weight
 
+HEAD = "lm_head.weight"
+
 
 @dataclass(frozen=True, kw_only=True)
 class Family:
@@ -18,6 +20,10 @@ class Family:
     strays: str  # a regular expression for stored tensors that mean nothing
     body_class: str  # transformers' names, as they appear under "architectures"
     generating_class: str
+
+    def weights(self, spec: Spec) -> list[Weight]:
+        head = [Weight("head", HEAD)] if spec.has_head and not spec.tied_head else []
+        return [Weight("token_table", self.embedding), *self.weight_table(spec), *head]
 
     def has_head(self, config: Config, default: bool) -> bool:
         classes = config.items("architectures")

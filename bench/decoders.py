@@ -1,0 +1,95 @@
+"""Decoder shapes with random weights, as a Stretto engine and as the same model in transformers."""
+
+import tempfile
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import transformers
+
+import stretto
+from bench.harness import DEVICE, ON_GPU, limit, now
+from stretto.models.cache import bytes_per_token
+from stretto.models.families import FAMILIES
+
+
+def _llama(
+    width: int, layers: int, heads: int, kv_heads: int, mlp: int, vocabulary: int, **rest: Any
+) -> dict[str, Any]:
+    sizes = dict(hidden_size=width, num_hidden_layers=layers, intermediate_size=mlp, vocab_size=vocabulary)
+    attention = dict(num_attention_heads=heads, num_key_value_heads=kv_heads, max_position_embeddings=32768)
+    return dict(model_type="llama", tie_word_embeddings=True) | sizes | attention | rest
+
+
+SHAPES = {
+    "gpt2": dict(model_type="gpt2"),
+    "135m": _llama(576, 30, 9, 3, 1536, 49152),  # SmolLM2-135M
+    "0.6b": _llama(1024, 28, 16, 8, 3072, 151936, model_type="qwen3", head_dim=128),  # Qwen3-0.6B
+    "1b": _llama(2048, 16, 32, 8, 8192, 128256),  # Llama-3.2-1B
+    "8b": _llama(4096, 32, 32, 8, 14336, 128256, tie_word_embeddings=False),  # Llama-3.1-8B
+}
+
+
+def config_of(shape: str) -> Any:
+    return transformers.AutoConfig.for_model(**SHAPES[shape], bos_token_id=None, eos_token_id=None)
+
+
+class Contest:
+    """One set of weights in both libraries."""
+
+    def __init__(self, shape: str, compiled: bool, **limits: Any) -> None:
+        config = config_of(shape)
+        with tempfile.TemporaryDirectory() as folder:
+            config.save_pretrained(folder)
+            self.engine = stretto.Engine(folder, random_weights=True, **limits)
+        model, family = self.engine.model, FAMILIES[config.model_type]
+        self.spec = model.spec
+        with DEVICE, torch.no_grad():
+            self.peer = transformers.AutoModelForCausalLM.from_config(config, dtype=model.dtype).eval()
+            theirs = {name.removeprefix(family.prefix): weight for name, weight in self.peer.named_parameters()}
+            for weight in family.weights(model.spec):
+                theirs[weight.theirs].copy_(weight.view(model))
+        self.peers: dict[str, dict[str, Any]] = {"transformers": {}}
+        if compiled and ON_GPU:  # a static cache is what makes transformers compile its decoding step
+            torch.compiler.reset()
+            self.peers["transformers compiled"] = dict(cache_implementation="static")
+
+    def prompts(self, lengths: Sequence[int]) -> list[list[int]]:
+        """New ones each time, so that no prefix is ever found in the cache."""
+        return [torch.randint(self.spec.vocabulary, (length,)).tolist() for length in lengths]
+
+    @torch.no_grad()
+    def check(self, rows: int, length: int) -> None:
+        """The engine's logprobs are transformers' for the same tokens, to within the dtype's rounding."""
+        prompts = self.prompts([length] * rows)
+        done = self.engine.generate(prompts, max_new_tokens=4, logprobs=0)[-1]
+        ids = torch.tensor([prompts[-1] + done.token_ids[:-1]], device=DEVICE)
+        expected = self.peer(ids, logits_to_keep=4).logits[0].float().log_softmax(-1)[range(4), done.token_ids]
+        # Another token's logprob would be lower by about 2 at least. bf16 drifts by tenths over 32 random layers.
+        tolerance = {torch.float32: 1e-3, torch.float16: 0.05, torch.bfloat16: 0.6}[self.engine.dtype]
+        torch.testing.assert_close(torch.tensor(done.logprobs), expected.cpu(), rtol=0, atol=tolerance)
+
+    def peer_times(self, prompts: Sequence[list[int]], new_tokens: int, options: dict[str, Any]) -> tuple[float, float]:
+        """Seconds to transformers' first token, and from there to its last."""
+        rows = [torch.tensor(prompt) for prompt in prompts]
+        ids = torch.nn.utils.rnn.pad_sequence(rows, True, -1, "left").to(DEVICE)
+        stamps = [now()]
+
+        def stamp_the_first(_: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+            if len(stamps) == 1:
+                stamps.append(now())
+            return scores
+
+        self.peer.generate(
+            ids.clamp(min=0), attention_mask=(ids >= 0).long(), max_new_tokens=new_tokens, do_sample=False,
+            pad_token_id=0, logits_processor=transformers.LogitsProcessorList([stamp_the_first]), **options,
+        )  # fmt: skip
+        return stamps[1] - stamps[0], now() - stamps[1]
+
+    def least_seconds(self, passes: int, tokens: int, sampled: int, keys_read: int, keys_scored: int) -> float:
+        """The limit for `passes` reads of the weights, `tokens` through the body and `sampled` through the head."""
+        spec, dtype = self.spec, self.engine.dtype
+        body = sum(weight.numel() for weight in self.engine.model.blocks.parameters())
+        head, attention = spec.vocabulary * spec.width, 2 * len(spec.layers) * spec.heads * spec.head_size
+        moved = passes * (body + head) * dtype.itemsize + keys_read * bytes_per_token(spec, dtype)
+        return limit(dtype, moved, flops=2 * (tokens * body + sampled * head + keys_scored * attention))

@@ -1,0 +1,121 @@
+"""Times Stretto and its peers turn by turn, and measures the limits of the device that they run on."""
+
+import functools
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from bench.report import OURS
+from stretto.kernels.linear.product import product
+
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+ON_GPU = DEVICE.type == "cuda"
+
+
+Trial = Callable[[], float]  # runs once, and returns the seconds that count
+
+
+class Clock:
+    """pytest-benchmark's timer. It advances only by the seconds that our trials report."""
+
+    now = 0.0
+
+    @classmethod
+    def read(cls) -> float:
+        return cls.now
+
+
+def now() -> float:
+    if ON_GPU:
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def eager(call: Callable[[], object], repeats: int = 1) -> Trial:
+    """Wall time a call, host and device together."""
+
+    def trial() -> float:
+        start = now()
+        for _ in range(repeats):
+            call()
+        return (now() - start) / repeats
+
+    return trial
+
+
+def graphed(call: Callable[[], object], repeats: int = 20) -> Trial:
+    """Device time a call, replayed from a CUDA graph."""
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        for _ in range(3):
+            call()
+    with torch.cuda.graph(graph, stream=stream):
+        for _ in range(repeats):
+            call()
+    replay = eager(graph.replay, 5)
+    return lambda: replay() / repeats
+
+
+@functools.cache
+def bandwidth() -> float:
+    """Bytes a second: read plus written by a copy on a GPU, and read by a sum on a CPU, where that is the higher."""
+    source = torch.ones(1 << 28, device=DEVICE)
+    target = torch.empty_like(source) if ON_GPU else None
+    trial = eager(source.sum if target is None else lambda: target.copy_(source), 3)
+    return source.nbytes * (2 if ON_GPU else 1) / min(trial() for _ in range(5))
+
+
+@functools.cache
+def matmul_rate(dtype: torch.dtype) -> float:
+    """FLOP a second of a large product, by the routine that Stretto itself would use for it."""
+    size = 8192 if ON_GPU else 2048
+    x = torch.randn(size, size, device=DEVICE, dtype=dtype)
+    trial = eager(lambda: product(x, x, None, False), 10 if ON_GPU else 1)
+    return 2 * size**3 / min(trial() for _ in range(5))
+
+
+def limit(dtype: torch.dtype, bytes_moved: float = 0, flops: float = 0) -> float:
+    """The least seconds in which this device could do the work."""
+    return max(bytes_moved / bandwidth(), flops / matmul_rate(dtype) if flops else 0)
+
+
+def race(
+    benchmark: Any,
+    trials: Mapping[str, Trial],
+    *,
+    rounds: int = 5,
+    work: float | None = None,
+    unit: str = "tokens",
+    least_seconds: float | None = None,
+    target: str | None = None,
+) -> None:
+    """Time `trials["stretto"]` and its peers in alternation, since a card's speed drifts within a run.
+
+    Each is first warmed on the very work that is timed. Figures are medians. With `work`, they are shown as
+    `unit`s a second. `target` is the aim on an H100, in words, and is only ever shown.
+    """
+    peers: dict[str, list[float]] = {name: [] for name in trials if name != OURS}
+    out_of_memory = []
+
+    def run_peers() -> None:
+        for name in list(peers):
+            try:
+                peers[name].append(trials[name]())
+            except torch.OutOfMemoryError:
+                del peers[name]
+                out_of_memory.append(name)
+
+    def run_ours() -> None:
+        Clock.now += trials[OURS]()
+
+    trials[OURS]()
+    run_peers()
+    benchmark.pedantic(run_ours, setup=run_peers, rounds=rounds)
+    seconds = {OURS: benchmark.stats["median"]} | {name: statistics.median(times[1:]) for name, times in peers.items()}
+    benchmark.extra_info.update(
+        seconds=seconds, out_of_memory=out_of_memory, work=work, unit=unit, least_seconds=least_seconds, target=target
+    )

@@ -1,0 +1,123 @@
+"""Decode, prefill and offline throughput through `Engine`, beside transformers."""
+
+import contextlib
+import functools
+import gc
+import time
+
+import pytest
+import torch
+
+from bench.decoders import Contest
+from bench.harness import ON_GPU, eager, now, race
+from bench.report import OURS
+
+NEW_TOKENS = 256 if ON_GPU else 32
+TARGETS = {("gpt2", 1, 128): "5,000", ("1b", 1, 128): "1,050", ("8b", 1, 128): "190", ("1b", 16, 128): "14,500"}
+
+if ON_GPU:
+    CONTEXTS = {"gpt2": (128, 700), "1b": (128, 2048, 8192), "8b": (128, 2048, 8192)}
+    DECODE = [(shape, rows, context) for shape in CONTEXTS for rows in (1, 4, 16, 64) for context in CONTEXTS[shape]]
+    DECODE.remove(("8b", 64, 8192))  # its cache alone is 70 GB
+    DECODE += [("0.6b", 3, 333), ("135m", 27, 1500)]  # sizes that no plan was made for
+    PREFILL = [("gpt2", 1, 37), ("gpt2", 16, 1000), ("1b", 1, 2048), ("8b", 1, 8192)]
+    OFFLINE = {"0.6b": (256, 100, 1024, "19,000"), "8b": (1024, 128, 128, "17,000")}
+else:
+    DECODE = [(shape, rows, 128 if rows < 64 else 32) for shape in ("gpt2", "135m") for rows in (1, 4, 16, 64)]
+    DECODE += [("gpt2", 1, 900), ("135m", 1, 2048)]
+    PREFILL = [("gpt2", 1, 37), ("gpt2", 1, 1000), ("135m", 1, 37), ("135m", 1, 2048)]
+    OFFLINE = {"gpt2": (32, 16, 96, None), "135m": (32, 16, 96, None)}
+QUICK = [*TARGETS, ("gpt2", 16, 1000)]
+
+
+def cases(listed):
+    return [pytest.param(*case, marks=[pytest.mark.quick] if case in QUICK else []) for case in listed]
+
+
+@pytest.fixture
+def contest(request):
+    """Compiling the peer takes minutes, so the quick run leaves it out."""
+    made = []
+
+    def make(shape, rows, longest, **limits):
+        limits = dict(max_batch_size=rows, cache_tokens=rows * (longest + 64)) | limits
+        made.append(Contest(shape, compiled="quick" not in request.config.option.markexpr, **limits))
+        return made[-1]
+
+    yield make
+    made.pop().engine.close()
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+@pytest.mark.parametrize(("shape", "rows", "context"), cases(DECODE))
+def test_decode(shape, rows, context, contest, benchmark):
+    """Tokens a second once every row has its first token."""
+    steps = NEW_TOKENS - 1
+    most = NEW_TOKENS + rows + 2  # rows that are prefilled early decode while the others are
+    both = contest(shape, rows, context + most, max_step_tokens=max(8192, 2 * context))
+    both.check(rows, context)
+
+    def ours():
+        with contextlib.ExitStack() as stack:
+            running = [
+                stack.enter_context(both.engine.submit(p, max_new_tokens=most)) for p in both.prompts([context] * rows)
+            ]
+            running[-1].wait(tokens=1)
+            start = time.perf_counter()  # no device sync: the engine has the next step under way, at both ends
+            running[-1].wait(tokens=NEW_TOKENS)
+            seconds = time.perf_counter() - start
+            assert len(running[-1].token_ids) == NEW_TOKENS
+            assert not any(generation.done for generation in running)
+        return seconds
+
+    def peer(options):
+        return both.peer_times(both.prompts([context] * rows), NEW_TOKENS, options)[1]
+
+    trials = {OURS: ours} | {name: functools.partial(peer, options) for name, options in both.peers.items()}
+    keys = rows * steps * (context + NEW_TOKENS // 2)
+    least = both.least_seconds(steps, rows * steps, rows * steps, keys, keys)
+    target = TARGETS.get((shape, rows, context)) if ON_GPU else None
+    race(benchmark, trials, rounds=3, work=rows * steps, least_seconds=least, target=target)
+
+
+@pytest.mark.parametrize(("shape", "rows", "context"), cases(PREFILL))
+def test_prefill(shape, rows, context, contest, benchmark):
+    """Prompt tokens a second, up to the first new token."""
+    both = contest(shape, rows, context + 4)
+    both.check(rows, context)
+
+    def ours():
+        prompts = both.prompts([context] * rows)
+        return eager(lambda: both.engine.generate(prompts, max_new_tokens=1))()
+
+    trials = {OURS: ours, "transformers": lambda: sum(both.peer_times(both.prompts([context] * rows), 1, {}))}
+    least = both.least_seconds(1, rows * context, rows, rows * context, rows * context**2 // 2)
+    race(benchmark, trials, rounds=3, work=rows * context, least_seconds=least)
+
+
+@pytest.mark.parametrize("shape", OFFLINE)
+def test_offline(shape, contest, benchmark):
+    """Output tokens a second for a pile of requests, prefill included. transformers runs batches sorted by length."""
+    count, shortest, longest, target = OFFLINE[shape]
+    inputs, outputs = torch.randint(shortest, longest + 1, (2, count)).tolist()
+    rows = min(count, 512)
+    both = contest(shape, rows, (shortest + longest) if count == rows else 2 * longest)
+    both.check(rows // 8, shortest)
+
+    def ours():
+        prompts, start = both.prompts(inputs), now()
+        running = [both.engine.submit(prompt, max_new_tokens=new) for prompt, new in zip(prompts, outputs, strict=True)]
+        assert [len(generation.result().token_ids) for generation in running] == outputs
+        return now() - start
+
+    def peer(options):
+        jobs, size = sorted(zip(outputs, both.prompts(inputs), strict=True)), 64 if ON_GPU else 16
+        batches = [jobs[start : start + size] for start in range(0, count, size)]
+        return sum(sum(both.peer_times([prompt for _, prompt in batch], batch[-1][0], options)) for batch in batches)
+
+    trials = {OURS: ours} | {name: functools.partial(peer, options) for name, options in both.peers.items()}
+    keys = sum(new * (prompt + new // 2) for prompt, new in zip(inputs, outputs, strict=True))
+    least = both.least_seconds(1, sum(inputs), 0, 0, sum(prompt**2 // 2 for prompt in inputs))
+    least += both.least_seconds(max(*outputs, sum(outputs) // rows), sum(outputs), sum(outputs), keys, keys)
+    race(benchmark, trials, rounds=1, work=sum(outputs), least_seconds=least, target=target)
