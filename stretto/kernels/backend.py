@@ -11,15 +11,21 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from stretto.kernels.autograd import needs_gradient
+
 HAS_TRITON = importlib.util.find_spec("triton") is not None
 KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
 class Path(StrEnum):
-    """Every way that a call can run. All but the first hand it over to torch, and say why."""
+    """Every way that a call can run. All but the first hand it over to torch, and say why.
+
+    "torch" marks work that is torch's by design. "reference" marks a call that a kernel should take and cannot,
+    which is an error under STRETTO_BACKEND=triton.
+    """
 
     TRITON = "triton"
-    CUBLAS = "torch: cuBLAS is faster at products of more than 16 rows"
+    CUBLAS = "torch: products of more than 16 rows, and those that need a gradient, are left to cuBLAS"
     FORCED = "reference: STRETTO_BACKEND=reference"
     NO_TRITON = "reference: Triton is not installed"
     DEVICE = "reference: the kernels need a CUDA device (or TRITON_INTERPRET=1)"
@@ -63,17 +69,19 @@ def path_for(device: torch.device, dtype: torch.dtype) -> Path:
     return Path.TRITON if dtype in KERNEL_DTYPES else Path.DTYPE
 
 
-def use_kernel(op: str, x: Tensor, *others: Tensor | None, limit: Path | None = None) -> bool:
-    """Whether a call to `op` on these tensors runs our kernel. `limit` is the op's own reason, if any, why not."""
+def use_kernel(op: str, x: Tensor, *others: Tensor | None, limit: Path | None = None, trains: bool = False) -> bool:
+    """Whether a call to `op` on these tensors runs our kernel.
+
+    `limit` is the op's own reason, if any, why not. `trains` says that the op has backward kernels.
+    """
     tensors = [x, *(tensor for tensor in others if tensor is not None)]
     for tensor in tensors:
         if tensor.device != x.device:
             raise RuntimeError(f"Expected all tensors to be on one device, but found {x.device} and {tensor.device}")
     path = path_for(x.device, x.dtype)
     if path is Path.TRITON:
-        needs_gradient = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
-        path = limit or (Path.GRADIENT if needs_gradient else path)
-    if path is not Path.TRITON and path is not Path.CUBLAS and _backend() == "triton":
+        path = limit or (Path.GRADIENT if not trains and needs_gradient(*tensors) else path)
+    if path.startswith("reference") and _backend() == "triton":
         raise RuntimeError(f"STRETTO_BACKEND=triton, but {op} cannot run: {path.removeprefix('reference: ')}")
     if not torch.compiler.is_compiling() and (calls := _recording.get()) is not None:
         calls.append(Call(op, path))

@@ -7,7 +7,7 @@ from stretto.engine.graphs import Graphs
 
 
 class Rerun(Graphs):
-    """Stands in for CUDA graphs on a CPU: the same buckets, filler rows and fixed buffers, run again and not replayed."""
+    """Stands in for CUDA graphs on a CPU: the same buckets, filler rows and buffers, run again and not replayed."""
 
     def capture(self, shape, step):
         self.replays[shape] = step

@@ -65,15 +65,20 @@ def guarded_outputs():
 
 
 def copied(inputs, dtype=None):
-    """A copy of nested inputs, with those of the dtype under test in `dtype`. Rotary tables are always fp32."""
+    """A copy of nested inputs, with those of the dtype under test in `dtype`."""
 
     def copy(x):
-        return x.to(dtype, copy=True) if dtype and x.is_floating_point() and not hasattr(x, "fixed") else x.clone()
+        return x.to(dtype, copy=True) if dtype and is_tested(x) else x.clone()
 
     return tree_map_only(torch.Tensor, copy, inputs)
 
 
+def is_tested(x):
+    return isinstance(x, torch.Tensor) and x.is_floating_point() and not hasattr(x, "fixed")
+
+
 def fixed_dtype(x):
+    """Marks a constant, such as a rotary table, that keeps its dtype and gets no gradient."""
     x.fixed = True
     return x
 
@@ -88,6 +93,7 @@ class Levels:
 
     cases = {}
     model_cases = {}
+    trains = False  # if so, every level also covers the gradient of each floating-point input
 
     def pytest_generate_tests(self, metafunc):
         everything = [*self.cases, *self.model_cases]
@@ -109,21 +115,37 @@ class Levels:
     def make_inputs(self, name, *args, **kwargs):
         return self.inputs(Maker(*args, **kwargs), **(self.cases | self.model_cases)[name])
 
+    def results(self, function, inputs):
+        """The outputs and the gradients, as two flat lists."""
+        if not self.trains:
+            return tree_leaves(function(**inputs)), []
+        inputs = tree_map_only(is_tested, lambda x: x.detach().requires_grad_(), inputs)
+        outputs = tree_leaves(function(**inputs))
+        tracked = [y for y in outputs if y.requires_grad]
+        # Multiples of a quarter are exact in every dtype, so all runs get the same incoming gradient.
+        incoming = [((torch.arange(y.numel(), device=y.device) * 37 % 13 - 5) / 4).view(y.shape).to(y) for y in tracked]
+        leaves = [x for x in tree_leaves(inputs) if isinstance(x, torch.Tensor) and x.requires_grad]
+        gradients = torch.autograd.grad(tracked, leaves, incoming, materialize_grads=True) if tracked else ()
+        return [y.detach() for y in outputs], list(gradients)
+
     def test_reference_matches_the_definition(self, case):
         inputs = self.make_inputs(case, torch.float64)
-        torch.testing.assert_close(self.call(**copied(inputs)), self.definition(**inputs), rtol=1e-9, atol=1e-9)
+        torch.testing.assert_close(
+            self.results(self.call, copied(inputs)), self.results(self.definition, inputs), rtol=1e-9, atol=1e-9
+        )
 
     def test_kernel_matches_the_reference(self, run, device):
         self.check(self.make_inputs(*run, device))
 
     def check(self, inputs):
         with backend("reference"):
-            exact, stock = self.call(**copied(inputs, torch.float64)), self.call(**copied(inputs))
+            exact, stock = (self.results(self.call, copied(inputs, dtype)) for dtype in (torch.float64, None))
         with record_paths() as calls, guarded_outputs():
-            ours = self.call(**inputs)
+            ours = self.results(self.call, inputs)
         assert Path.TRITON in {call.path for call in calls}
-        for results in zip(*map(tree_leaves, (ours, stock, exact)), strict=True):
-            assert_as_accurate(*results)
+        for factor, *lists in zip((2, 3), ours, stock, exact, strict=True):
+            for results in zip(*lists, strict=True):
+                assert_as_accurate(*results, factor)
 
     def test_compiles_and_fits(self, target):
         name, capability, dtype = target
@@ -133,28 +155,28 @@ class Levels:
             check_compiled(kernel, capability)
 
     def _call_unfilled(self, name, dtype):
-        self.call(**self.make_inputs(name, dtype, filled=False))
+        self.results(self.call, self.make_inputs(name, dtype, filled=False))
 
     @pytest.mark.gpu
     def test_repeats_are_bit_equal(self, model_case, device):
         inputs = self.make_inputs(model_case, torch.bfloat16, device)
-        first = copied(self.call(**inputs))
+        first = copied(self.results(self.call, inputs))
         for _ in range(200):
-            assert all(map(torch.equal, tree_leaves(self.call(**inputs)), tree_leaves(first)))
+            assert all(map(torch.equal, tree_leaves(self.results(self.call, inputs)), tree_leaves(first)))
 
     @pytest.mark.gpu
     def test_a_graph_replays_on_new_inputs(self, model_case, device):
         inputs, others = (self.make_inputs(model_case, torch.bfloat16, device, seed) for seed in (0, 1))
-        self.call(**inputs)
+        self.results(self.call, inputs)
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):
-            replayed = self.call(**inputs)
+            replayed = self.results(self.call, inputs)
         graph.replay()
         for old, new in zip(tree_leaves(inputs), tree_leaves(others), strict=True):
             if isinstance(old, torch.Tensor):
                 old.copy_(new)
         graph.replay()
-        torch.testing.assert_close(replayed, self.call(**others), rtol=0, atol=0)
+        torch.testing.assert_close(replayed, self.results(self.call, others), rtol=0, atol=0)
 
 
 def check_compiled(kernel, capability):

@@ -2,6 +2,7 @@ from torch import Tensor
 
 from stretto.kernels import backend
 from stretto.kernels.activation.op import activate, check_activation
+from stretto.kernels.autograd import needs_gradient
 from stretto.kernels.checks import expect
 from stretto.kernels.linear.product import product
 from stretto.kernels.norm.op import check_norm, normalize
@@ -28,7 +29,7 @@ def linear(
 ) -> Tensor:
     """`activation(norm(x) @ weight.T + bias) + residual`, for x: [rows, inputs].
 
-    Up to 16 rows run as one fused kernel. More rows run our norm and activation kernels around cuBLAS.
+    Up to 16 rows run as one fused kernel. More rows, or a gradient, run our norm and activation kernels around cuBLAS.
     `gated` weights hold the gates' rows and then the values'. `float_output` keeps 16-bit products in fp32.
     `overlap` promises that no kernel still in flight writes the weights (see `stretto.kernels.overlap`).
     """
@@ -42,8 +43,9 @@ def linear(
     fused_norm = _NO_NORM if norm is None else norm
     check_norm(fused_norm, inputs)
 
-    limit = backend.Path.CUBLAS if rows > MAX_ROWS else None
-    if backend.use_kernel("linear", x, weight, bias, residual, fused_norm.gain, fused_norm.bias, limit=limit):
+    tensors = (x, weight, bias, residual, fused_norm.gain, fused_norm.bias)
+    limit = backend.Path.CUBLAS if rows > MAX_ROWS or needs_gradient(*tensors) else None
+    if backend.use_kernel("linear", *tensors, limit=limit):
         expect("weight", weight, weight.shape, x.dtype)
         return launch.linear(
             x, weight, gated, float_output, bias, activation, residual, norm is not None, *fused_norm, overlap

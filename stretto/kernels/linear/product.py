@@ -4,6 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from stretto.kernels.autograd import needs_gradient
+
 BANDED_ROWS = 4
 
 
@@ -28,8 +30,9 @@ def product(x: Tensor, weight: Tensor, bias: Tensor | None, float_output: bool) 
 
 def _is_plain_inference(x: Tensor, *parameters: Tensor | None) -> bool:
     """The special routines have no gradients and ignore autocast."""
-    tracked = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, *parameters))
-    return not (tracked or torch.compiler.is_compiling() or torch.is_autocast_enabled(x.device.type))
+    return not (
+        needs_gradient(x, *parameters) or torch.compiler.is_compiling() or torch.is_autocast_enabled(x.device.type)
+    )
 
 
 def _banded(x: Tensor, weight: Tensor) -> Tensor:

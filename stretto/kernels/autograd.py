@@ -1,0 +1,42 @@
+"""What every differentiable op shares."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+Backward = TypeVar("Backward", bound=Callable[..., Any])
+
+
+def needs_gradient(*tensors: Tensor | None) -> bool:
+    """Where this is false an op skips its `autograd.Function`, which costs host time."""
+    return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
+
+
+def first_order(backward: Backward) -> Backward:
+    """Refuse to build a graph of a backward pass that kernels compute.
+
+    torch's `once_differentiable` lets one through when the incoming gradient is a constant, and the second
+    derivative then silently lacks this op's part.
+    """
+
+    @functools.wraps(backward)
+    def checked(ctx: Any, *gradients: Any) -> Any:
+        if torch.is_grad_enabled():
+            raise RuntimeError("Stretto's kernels have no second derivative. Set STRETTO_BACKEND=reference for one")
+        return backward(ctx, *gradients)
+
+    return checked  # type: ignore[return-value]
+
+
+def autocast(*tensors: Tensor | None) -> tuple[Any, ...]:
+    """Cast the inputs of a matmul-like op as torch's autocast does: float64 and integers are left alone."""
+    first = tensors[0]
+    if first is None or not torch.is_autocast_enabled(first.device.type):
+        return tensors
+    dtype = torch.get_autocast_dtype(first.device.type)
+    return tuple(
+        x.to(dtype) if x is not None and x.is_floating_point() and x.dtype != torch.float64 else x for x in tensors
+    )
