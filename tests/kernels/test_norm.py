@@ -22,32 +22,36 @@ def define_norm(x, norm):
 
 
 class TestNorm(Levels):
+    trains = True
     cases = {
         "width-17": dict(shape=(33, 17)),
-        "width-768": dict(shape=(2, 3, 768), residual=True),
+        "width-768": dict(shape=(1, 3, 768), residual=True, bias=True),
         "width-1025": dict(shape=(3, 1025), kind="rms"),
-        "width-1": dict(shape=(3, 1), kind="rms"),
-        "no-rows": dict(shape=(0, 17), residual=True),
-        "no-parameters": dict(shape=(16, 17), kind="bare"),
-        "sliced": dict(shape=(15, 17), kind="rms", residual=True, layout="sliced"),
-        "transposed": dict(shape=(17, 17), residual=True, layout="transposed"),
+        "no-rows": dict(shape=(0, 17)),
+        "no-parameters": dict(shape=(16, 17), kind="bare", residual=True, post_norm=True, layout="transposed"),
+        "sliced": dict(shape=(15, 5), kind="rms", residual=True, layout="sliced"),
+        "split": dict(shape=(2, 16385), residual=True, bias=True),
     }
     model_cases = {
-        "gpt2": dict(shape=(512, 768), residual=True),
-        "8b": dict(shape=(16, 4096), kind="rms", overlap=True),
+        "gpt2": dict(shape=(4099, 768)),
+        "8b": dict(shape=(1025, 4096), kind="rms", residual=True),
         "widest": dict(shape=(2, 32768), kind="rms"),
     }
 
-    def inputs(self, make, shape, kind="layer", residual=False, layout="dense", overlap=False):
+    def inputs(self, make, shape, kind="layer", residual=False, bias=False, layout="dense", **options):
         x = make(*shape, mean=3, layout=layout)  # a mean of 0 would hide unmasked lanes
-        residual = make(*shape, layout=layout) if residual else None
-        return dict(x=x, residual=residual, norm=make_norm(make, shape[-1], kind), overlap=overlap)
+        if residual:
+            options.update(residual=make(*shape, layout=layout), bias=make(shape[-1]) if bias else None)
+        return dict(x=x, norm=make_norm(make, shape[-1], kind), **options)
 
-    def call(self, x, residual, norm, overlap):
-        return normalize(x, norm, overlap=overlap) if residual is None else add_and_normalize(x, residual, norm)
+    def call(self, **inputs):
+        return (add_and_normalize if "residual" in inputs else normalize)(**inputs)
 
-    def definition(self, x, residual, norm, overlap):
-        return define_norm(x, norm) if residual is None else (define_norm(x + residual, norm), x + residual)
+    def definition(self, x, norm, residual=None, bias=None, post_norm=False):
+        if residual is None:
+            return define_norm(x, norm)
+        total = x + residual + (0 if bias is None else bias)
+        return define_norm(total, norm), define_norm(total, norm) if post_norm else total
 
 
 def test_a_row_of_three(device):

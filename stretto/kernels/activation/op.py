@@ -1,20 +1,34 @@
+from typing import Any
+
+import torch
 from torch import Tensor
 
 from stretto.kernels import backend
 from stretto.kernels.activation import reference
+from stretto.kernels.autograd import first_order, needs_gradient
 from stretto.kernels.checks import expect
+from stretto.kernels.dropout import check_dropout, draw_seed
+from stretto.kernels.norm.op import as_rows
 
 if backend.HAS_TRITON:
     from stretto.kernels.activation import launch
 
 
-def activate(x: Tensor, activation: str, *, gated: bool = False) -> Tensor:
-    """Activate x: [rows, width]. When `gated`, the activated first half of each row multiplies the second."""
-    expect("x", x, (None, None))
-    check_activation(activation, gated, x.shape[1])
-    if not backend.use_kernel("activation", x):
-        return reference.activate(x, activation, gated)
-    return launch.activate(x, activation, gated)
+def activate(
+    x: Tensor, activation: str, *, gated: bool = False, bias: Tensor | None = None, dropout: float = 0.0
+) -> Tensor:
+    """`dropout(activation(x + bias))` in x's dtype, for x: [..., width].
+
+    When `gated`, the activated first half of each row multiplies the second.
+    """
+    check_activation(activation, gated, x.shape[-1])
+    expect("bias", bias, x.shape[-1:])
+    check_dropout(dropout)
+    if not backend.use_kernel("activation", x, bias, trains=True):
+        return reference.activate(x, activation, gated, bias, dropout)
+    arguments = (as_rows(x), gated, activation, bias, draw_seed(dropout, x.device), float(dropout))
+    y = _Activate.apply(*arguments) if needs_gradient(x, bias) else launch.activate(*arguments)
+    return y if x.ndim == 2 else y.view(*x.shape[:-1], y.shape[1])
 
 
 def check_activation(activation: str | None, gated: bool, width: int) -> None:
@@ -22,3 +36,22 @@ def check_activation(activation: str | None, gated: bool, width: int) -> None:
         raise ValueError(f"activation must be one of {', '.join(reference.ACTIVATIONS)}, not {activation!r}")
     if gated and width % 2:
         raise RuntimeError(f"A gated activation needs an even width, but got {width}")
+
+
+class _Activate(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, gated: bool, activation: str, bias: Tensor | None, seed: Tensor | None, dropout: float
+    ) -> Tensor:
+        ctx.save_for_backward(x, bias, seed)
+        ctx.settings = gated, activation, dropout
+        return launch.activate(x, gated, activation, bias, seed, dropout)
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        x, bias, seed = ctx.saved_tensors
+        gated, activation, dropout = ctx.settings
+        sums_bias = ctx.needs_input_grad[3]
+        gradients = launch.activate_backward(x, sums_bias, dy, gated, activation, bias, seed, dropout)
+        return gradients[0], None, None, gradients[1] if sums_bias else None, None, None

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -11,11 +12,15 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
     "gelu": F.gelu,
     "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
+    "tanh": torch.tanh,
 }
 
 
-def activate(x: Tensor, activation: str, gated: bool = False) -> Tensor:
-    if not gated:
-        return ACTIVATIONS[activation](x)
+def activate(
+    x: Tensor, activation: str, gated: bool = False, bias: Tensor | None = None, dropout: float = 0.0
+) -> Tensor:
+    if bias is not None:
+        x = (x + bias).to(x.dtype)
     width = x.shape[-1] // 2
-    return ACTIVATIONS[activation](x[..., :width]) * x[..., width:]
+    y = ACTIVATIONS[activation](x[..., :width]) * x[..., width:] if gated else ACTIVATIONS[activation](x)
+    return F.dropout(y, dropout) if dropout else y

@@ -2,10 +2,13 @@ import functools
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from stretto.kernels import runtime
-from stretto.kernels.norm.kernel import norm_kernel
+from stretto.kernels.norm.kernel import norm_backward_kernel, norm_kernel, norm_statistics_kernel
+
+SPLIT_BLOCK = 2048  # columns at a time, of a row that does not fit one program's registers
 
 
 @dataclass(frozen=True)
@@ -13,18 +16,57 @@ class Plan:
     rows: int
     block: int
     warps: int
+    stages: int = 1
+    programs: int = 0  # the most that share a block of columns, in backward
+
+
+def _block(width: int, widest: int) -> int:
+    """At least the eight columns that dropout draws together."""
+    return max(runtime.power_of_two(width), 8) if width <= widest else SPLIT_BLOCK
 
 
 @functools.cache
-def plan(width: int) -> Plan:
+def plan(width: int, fused: bool) -> Plan:
     """One row a program and 16 elements a thread. Narrow rows share a program, to keep its loads wide."""
-    block = runtime.power_of_two(width)
+    block = _block(width, 16384 if fused else 32768)
     rows = max(1, 512 // block)
     return Plan(rows, block, warps=min(rows * block // 512, 16))
 
 
-def _outputs(x: Tensor, residual: Tensor | None, *_: Any) -> list[Tensor]:
-    return [x.new_empty(x.shape) for _ in range(1 if residual is None else 2)]
+@functools.cache
+def backward_plan(width: int, bytes_read: int, fused: bool, gpu: runtime.Hardware) -> Plan:
+    """As many programs as are resident at once, each with its next two tiles on their way through shared memory.
+
+    `bytes_read` is for each element. A thread has the registers for 32 aligned elements of a plain 16-bit norm, or
+    else for 16.
+    """
+    block = _block(width, 4096 if fused else 8192)
+    each = 32 if bytes_read <= 4 and not fused and width <= block and width % 16 == 0 else 16
+    rows = max(64 * each // block, 2 if each == 32 and block <= 4096 else 1)
+    resident = (4096 if fused else 8192) // (rows * block)
+    stages = min(1 + (gpu.shared_memory - 8192) // (resident * rows * block * bytes_read), 3)
+    programs = max(gpu.multiprocessors * resident // max(runtime.ceil_div(width, block), 1), 1)
+    return Plan(rows, block, rows * block // (32 * each), stages, programs)
+
+
+def _outputs(
+    x: Tensor,
+    residual: Tensor | None,
+    gain: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    centered: bool,
+    overlap: bool,
+    dtype: torch.dtype | None = None,
+    copies: bool = False,
+    keeps_total: bool = False,
+    *_: Any,
+) -> list[Tensor]:
+    total_dtype = x.dtype if residual is None else torch.promote_types(x.dtype, residual.dtype)
+    outputs = [x.new_empty(x.shape, dtype=dtype or total_dtype)]
+    for _extra in range(copies + keeps_total):
+        outputs.append(x.new_empty(x.shape, dtype=total_dtype))
+    return outputs
 
 
 @runtime.register(_outputs)
@@ -36,16 +78,104 @@ def norm(
     eps: float,
     centered: bool,
     overlap: bool,
+    dtype: torch.dtype | None = None,
+    copies: bool = False,
+    keeps_total: bool = False,
+    x_bias: Tensor | None = None,
+    seed: Tensor | None = None,
+    dropout: float = 0.0,
 ) -> list[Tensor]:
-    """x, residual: [rows, width]. Returns the normalised rows and, with a residual, the sum."""
+    """x, residual: [rows, width]. Returns the normalised rows in `dtype` and then, in the sum's dtype, the same rows
+    if it `copies`, and the sum if it `keeps_total`.
+    """
+    outputs = _outputs(x, residual, gain, bias, eps, centered, overlap, dtype, copies, keeps_total)
     rows, width = x.shape
-    tiles = plan(width)
-    outputs = _outputs(x, residual)
+    tiles, x_bias, statistics = plan(width, residual is not None), runtime.dense(x_bias), None
+    if width > tiles.block:
+        statistics, overlap = _statistics(x, eps, centered, x_bias, seed, dropout, residual), False
     runtime.launch(
-        norm_kernel, (runtime.ceil_div(rows, tiles.rows),),
-        x, residual, runtime.dense(gain), runtime.dense(bias), outputs[0], outputs[-1],
-        rows, *x.stride(), *(x if residual is None else residual).stride(), eps,
+        norm_kernel, (runtime.ceil_div(rows, tiles.rows) * runtime.ceil_div(width, tiles.block),),
+        x, x_bias, seed, residual, runtime.dense(gain), runtime.dense(bias), statistics,
+        outputs[0], outputs[1] if copies else None, outputs[-1] if keeps_total else None,
+        rows, *x.stride(), *_strides(residual), dropout or None, eps,
         WIDTH=width, CENTERED=centered, ROWS=tiles.rows, BLOCK=tiles.block,
         num_warps=tiles.warps, **runtime.overlap_options(overlap, x.device),
     )  # fmt: skip
     return outputs
+
+
+def _input_gradients(total: Tensor, dtype: torch.dtype, residual_dtype: torch.dtype | None) -> list[Tensor]:
+    return [total.new_empty(total.shape, dtype=each) for each in (dtype, residual_dtype) if each is not None]
+
+
+def _gradients(
+    total: Tensor, dtype: torch.dtype, residual_dtype: torch.dtype | None, summed: list[bool], *_: Any
+) -> list[Tensor]:
+    sums = total.new_empty(sum(summed), total.shape[1], dtype=torch.float32)
+    return [sums, *_input_gradients(total, dtype, residual_dtype)]
+
+
+@runtime.register(_gradients)
+def norm_backward(
+    total: Tensor,
+    dtype: torch.dtype,
+    residual_dtype: torch.dtype | None,
+    summed: list[bool],
+    dy: Tensor,
+    dy_copy: Tensor | None,
+    dtotal: Tensor | None,
+    gain: Tensor | None,
+    eps: float,
+    centered: bool,
+    seed: Tensor | None,
+    dropout: float,
+) -> list[Tensor]:
+    """`total` is what was normalised. Returns the gradients of those of the gain, the bias and x's bias that are
+    `summed`, as the rows of one fp32 matrix; x's gradient in `dtype`; and, given its dtype, the residual's.
+    """
+    rows, width = total.shape
+    extra = dtotal if dy_copy is None else dy_copy
+    bytes_read = total.itemsize + dy.itemsize + (0 if extra is None else extra.itemsize)
+    fused = extra is not None or seed is not None or summed[2]
+    tiles = backward_plan(width, bytes_read, fused, runtime.hardware(total.device))
+    programs = min(runtime.ceil_div(rows, tiles.rows), tiles.programs)
+    gain, statistics = runtime.dense(gain), None
+    if width > tiles.block:
+        statistics = _statistics(total, eps, centered, gain=gain, dy=dy, dy_copy=dy_copy)
+    gradients = _input_gradients(total, dtype, residual_dtype)
+    sums = total.new_empty(programs, sum(summed), width, dtype=torch.float32)
+    runtime.launch(
+        norm_backward_kernel, (runtime.ceil_div(width, tiles.block), programs),
+        total, seed, gain, statistics, dy, dy_copy, dtotal,
+        gradients[0], None if residual_dtype is None else gradients[1], sums,
+        rows, *total.stride(), *dy.stride(), *_strides(dy_copy), *_strides(dtotal), dropout or None, eps,
+        WIDTH=width, CENTERED=centered, SUM_GAIN=int(summed[0]), SUM_BIAS=int(summed[1]), SUM_X_BIAS=int(summed[2]),
+        ROWS=tiles.rows, BLOCK=tiles.block, STAGES=tiles.stages, num_warps=tiles.warps,
+    )  # fmt: skip
+    return [sums.sum(0), *gradients]
+
+
+def _statistics(
+    x: Tensor,
+    eps: float,
+    centered: bool,
+    x_bias: Tensor | None = None,
+    seed: Tensor | None = None,
+    dropout: float = 0.0,
+    residual: Tensor | None = None,
+    gain: Tensor | None = None,
+    dy: Tensor | None = None,
+    dy_copy: Tensor | None = None,
+) -> Tensor:
+    rows, width = x.shape
+    statistics = x.new_empty(rows, 4, dtype=torch.float32)
+    runtime.launch(
+        norm_statistics_kernel, (rows,), x, x_bias, seed, residual, gain, dy, dy_copy, statistics,
+        *x.stride(), *_strides(residual), *_strides(dy), *_strides(dy_copy), dropout or None, eps,
+        WIDTH=width, CENTERED=centered, BLOCK=2 * SPLIT_BLOCK, num_warps=16,
+    )  # fmt: skip
+    return statistics
+
+
+def _strides(matrix: Tensor | None) -> tuple[int, ...]:
+    return (0, 0) if matrix is None else matrix.stride()

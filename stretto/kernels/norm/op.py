@@ -1,33 +1,64 @@
-import math
+from typing import Any
 
+import torch
 from torch import Tensor
 
 from stretto.kernels import backend
+from stretto.kernels.autograd import first_order, needs_gradient
 from stretto.kernels.checks import expect
+from stretto.kernels.dropout import check_dropout, draw_seed
 from stretto.kernels.norm import reference
 from stretto.kernels.norm.reference import Norm
 
 if backend.HAS_TRITON:
     from stretto.kernels.norm import launch
 
-MAX_WIDTH = 32768  # a row must fit one program's registers
+
+def normalize(x: Tensor, norm: Norm, *, dtype: torch.dtype | None = None, overlap: bool = False) -> Tensor:
+    """LayerNorm or RMSNorm over the last dimension. The result has `dtype`, or else x's, whatever the norm's is."""
+    gain, bias, eps, centered = norm
+    check_norm(norm, x.shape[-1])
+    if not backend.use_kernel("norm", x, gain, bias, limit=dtype_limit(dtype), trains=True):
+        return reference.normalize(x, norm, dtype)
+    rows = as_rows(x)
+    if needs_gradient(x, gain, bias):
+        y = _Normalize.apply(rows, gain, bias, eps, centered, dtype)
+    else:
+        (y,) = launch.norm(rows, None, gain, bias, eps, centered, overlap, dtype)
+    return y if rows is x else y.view(x.shape)
 
 
-def normalize(x: Tensor, norm: Norm, *, overlap: bool = False) -> Tensor:
-    """LayerNorm or RMSNorm over the last dimension."""
-    if not _use_kernel(x, None, norm):
-        return reference.normalize(x, norm)
-    (y,) = launch.norm(_rows(x), None, *norm, overlap)
-    return y.view(x.shape)
+def add_and_normalize(
+    x: Tensor,
+    residual: Tensor,
+    norm: Norm,
+    *,
+    bias: Tensor | None = None,
+    dropout: float = 0.0,
+    dtype: torch.dtype | None = None,
+    post_norm: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """The norm of `residual + dropout(x + bias)` in one pass over memory, and the next residual.
 
-
-def add_and_normalize(x: Tensor, residual: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
-    """The norm of `x + residual`, and that sum, in one pass over memory."""
-    expect("residual", residual, x.shape, x.dtype)
-    if not _use_kernel(x, residual, norm):
-        return reference.add_and_normalize(x, residual, norm)
-    y, total = launch.norm(_rows(x), _rows(residual), *norm, False)
-    return y.view(x.shape), total.view(x.shape)
+    The next residual is that sum or, with `post_norm`, its norm. It has the dtype that x and `residual` promote to.
+    So has the first result, unless `dtype` names the one that the next matmul wants.
+    """
+    check_norm(norm, x.shape[-1])
+    expect("residual", residual, x.shape)
+    expect("bias", bias, x.shape[-1:])
+    check_dropout(dropout)
+    tensors = (x, residual, bias, norm.gain, norm.bias)
+    if not backend.use_kernel("norm", *tensors, limit=dtype_limit(residual.dtype, dtype), trains=True):
+        return reference.add_and_normalize(x, residual, norm, bias, dropout, dtype, post_norm)
+    copies = post_norm and dtype is not None and dtype != torch.promote_types(x.dtype, residual.dtype)
+    operands, seed = (as_rows(x), as_rows(residual), *norm), draw_seed(dropout, x.device)
+    if needs_gradient(*tensors):
+        outputs = _AddAndNormalize.apply(*operands, dtype, copies, post_norm, bias, seed, float(dropout))
+    else:
+        outputs = launch.norm(*operands, False, dtype, copies, not post_norm, bias, seed, float(dropout))
+    if x.ndim != 2:
+        outputs = [y.view(x.shape) for y in outputs]
+    return outputs[0], outputs[-1]
 
 
 def check_norm(norm: Norm, width: int) -> None:
@@ -35,11 +66,84 @@ def check_norm(norm: Norm, width: int) -> None:
     expect("the norm's bias", norm.bias, (width,))
 
 
-def _use_kernel(x: Tensor, residual: Tensor | None, norm: Norm) -> bool:
-    check_norm(norm, x.shape[-1])
-    limit = backend.Path.WIDE_ROW if x.shape[-1] > MAX_WIDTH else None
-    return backend.use_kernel("norm", x, residual, norm.gain, norm.bias, limit=limit)
+def dtype_limit(*dtypes: torch.dtype | None) -> backend.Path | None:
+    for dtype in dtypes:
+        if dtype is not None and dtype not in backend.KERNEL_DTYPES:
+            return backend.Path.DTYPE
+    return None
 
 
-def _rows(x: Tensor) -> Tensor:
-    return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+def as_rows(x: Tensor) -> Tensor:
+    """x as [rows, width]. A matrix is returned as it is, since even a view costs host time."""
+    return x if x.ndim == 2 else x.flatten(0, -2) if x.ndim > 2 else x[None]
+
+
+class _Normalize(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        gain: Tensor | None,
+        bias: Tensor | None,
+        eps: float,
+        centered: bool,
+        dtype: torch.dtype | None,
+    ) -> Tensor:
+        ctx.save_for_backward(x, gain)
+        ctx.settings = eps, centered
+        return launch.norm(x, None, gain, bias, eps, centered, False, dtype)[0]
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        x, gain = ctx.saved_tensors
+        eps, centered = ctx.settings
+        summed = [ctx.needs_input_grad[1], ctx.needs_input_grad[2], False]
+        sums, dx = launch.norm_backward(x, x.dtype, None, summed, dy, None, None, gain, eps, centered, None, 0.0)
+        dgain, dbias, _ = _spread(sums, summed)
+        return dx, dgain, dbias, None, None, None
+
+
+class _AddAndNormalize(torch.autograd.Function):
+    """Returns the norm and then the next residual, unless that is the same tensor."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        residual: Tensor,
+        gain: Tensor | None,
+        bias: Tensor | None,
+        eps: float,
+        centered: bool,
+        dtype: torch.dtype | None,
+        copies: bool,
+        post_norm: bool,
+        x_bias: Tensor | None,
+        seed: Tensor | None,
+        dropout: float,
+    ) -> tuple[Tensor, ...]:
+        outputs = launch.norm(x, residual, gain, bias, eps, centered, False, dtype, copies, True, x_bias, seed, dropout)
+        ctx.save_for_backward(outputs[-1], gain, seed)
+        # Without dropout, x and a residual of its dtype share one gradient.
+        residual_dtype = None if seed is None and residual.dtype == x.dtype else residual.dtype
+        ctx.settings = x.dtype, residual_dtype, eps, centered, post_norm, dropout
+        return tuple(outputs[:-1] if post_norm else outputs)
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, dy: Tensor, dnext: Tensor | None = None) -> tuple[Tensor | None, ...]:
+        total, gain, seed = ctx.saved_tensors
+        dtype, residual_dtype, eps, centered, post_norm, dropout = ctx.settings
+        summed = [ctx.needs_input_grad[2], ctx.needs_input_grad[3], ctx.needs_input_grad[9]]
+        dy_copy, dtotal = (dnext, None) if post_norm else (None, dnext)
+        sums, *gradients = launch.norm_backward(
+            total, dtype, residual_dtype, summed, dy, dy_copy, dtotal, gain, eps, centered, seed, dropout
+        )
+        dgain, dbias, dx_bias = _spread(sums, summed)
+        return gradients[0], gradients[-1], dgain, dbias, *[None] * 5, dx_bias, None, None
+
+
+def _spread(sums: Tensor, summed: list[bool]) -> list[Tensor | None]:
+    """Give each summed vector its row. Autograd casts it to the vector's dtype."""
+    return [sums[sum(summed[:index])] if wanted else None for index, wanted in enumerate(summed)]
