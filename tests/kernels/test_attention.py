@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from stretto.kernels.attention import Extents, attention
+from tests.kernels.compiler import GPUS
 from tests.kernels.levels import Levels
 
 
@@ -35,38 +36,36 @@ def sequence_of(x, extents, index):
     )
 
 
-def define_attention(q, k, v, causal, window, scale):
+def define_attention(q, k, v, causal, window, scale, table=None):
     """One sequence, as [length, heads, size]."""
     k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
     scores = torch.einsum("qhd,khd->hqk", q, k) * (scale or q.shape[2] ** -0.5)
     age = (torch.arange(len(q)) + len(k) - len(q))[:, None] - torch.arange(len(k))
-    if causal:
-        scores = scores.masked_fill((age < 0) | (age >= (window or math.inf)), -math.inf)
-    return torch.einsum("hqk,khd->qhd", scores.softmax(-1).nan_to_num(), v)
+    if table is not None:
+        radius = table.shape[1] // 2
+        scores = scores + table[:, radius - age.clamp(-radius, radius)]
+    hidden = ((age < 0) & causal) | (age.abs() >= (window or math.inf))
+    weights = scores.masked_fill(hidden, -1e300 if q.dtype == torch.float64 else -math.inf).softmax(-1)
+    return torch.einsum("hqk,khd->qhd", weights.masked_fill(hidden, 0), v)
 
 
-class TestAttention(Levels):
-    cases = {
-        "around-a-tile": dict(queries=[0, 1, 63, 64, 65], heads=(1, 1), size=8),
-        "grouped": dict(queries=[70, 3], heads=(4, 2), size=24, scale=0.3),
-        "bidirectional": dict(queries=[5, 66, 2], keys=[130, 7, 0], causal=False),
-        "window": dict(queries=[200, 9], window=70),
-        "window-of-one": dict(queries=[66], window=1, heads=(1, 1)),
-        "more-queries-than-keys": dict(queries=[140], keys=[5], heads=(1, 1)),
-        "paged": dict(queries=[40, 1, 65], keys=[170, 33, 65], page_size=16),
-        "paged-window": dict(queries=[70], keys=[260], page_size=64, window=140),
-        "paged-cross": dict(queries=[3, 2], keys=[70, 9], page_size=16, causal=False),
-        "sliced": dict(queries=[20, 7], layout="sliced"),
-        "transposed": dict(queries=[20, 7], layout="transposed"),
-        "no-sequences": dict(queries=[]),
-    }
-    model_cases = {
-        "gpt2": dict(queries=[1024, 130, 7], heads=(12, 12), size=64),
-        "mistral-paged": dict(queries=[512, 77], keys=[2000, 77], heads=(32, 8), size=128, page_size=64, window=1024),
-        "size-256": dict(queries=[300], heads=(4, 1), size=256),
-    }
+class AttentionLevels(Levels):
+    """An attention call compiles up to five kernels, and its flags are many, so `targets` lists what to compile."""
 
-    def inputs(self, make, queries, keys=None, heads=(2, 1), size=16, page_size=None, layout="dense", **options):
+    targets = []
+
+    def pytest_generate_tests(self, metafunc):
+        if "target" in metafunc.fixturenames:
+            ids = [f"{name}-sm_{capability}-{str(dtype)[6:]}" for name, capability, dtype in self.targets]
+            metafunc.parametrize("target", self.targets, ids=ids)
+        else:
+            super().pytest_generate_tests(metafunc)
+
+
+class PackedLevels(AttentionLevels):
+    def inputs(
+        self, make, queries, keys=None, heads=(2, 1), size=16, page_size=None, layout="dense", radius=None, **options
+    ):
         keys = keys or queries
         q = make(sum(queries), heads[0], size, layout=layout)
         if page_size:
@@ -74,18 +73,58 @@ class TestAttention(Levels):
         else:  # views of one tensor, as a joint projection gives
             k, v = make(sum(keys), 2 * heads[1], size, layout=layout).chunk(2, 1)
             extents = packed(make, keys)
+        if radius is not None:
+            options["relative_bias"] = make(heads[0], 2 * radius + 1)
         extents = dict(queries=packed(make, queries), keys=extents, longest=max(queries, default=0))
         return dict(q=q, k=k, v=v, **extents, causal=True) | options
 
     call = staticmethod(attention)
 
-    def definition(self, q, k, v, queries, keys, longest, causal, window=None, scale=None):
+    def definition(self, q, k, v, queries, keys, causal, window=None, scale=None, relative_bias=None, **_):
         tensors = ((q, queries), (k, keys), (v, keys))
         parts = [
-            define_attention(*(sequence_of(*pair, index) for pair in tensors), causal, window, scale)
+            define_attention(*(sequence_of(*pair, index) for pair in tensors), causal, window, scale, relative_bias)
             for index in range(len(queries.starts))
         ]
         return torch.cat([q[:0], *parts])
+
+
+class TestAttention(PackedLevels):
+    trains = True
+    cases = {
+        "around-a-tile": dict(queries=[0, 1, 63, 64, 65], heads=(1, 1), size=8, longest_keys=65),
+        "grouped": dict(queries=[35, 3], heads=(4, 2), size=24, scale=0.3),
+        "bidirectional": dict(queries=[5, 66, 2], keys=[130, 7, 0], heads=(1, 1), causal=False),
+        "window": dict(queries=[200], heads=(1, 1), window=130),
+        "two-sided-window": dict(queries=[40], keys=[70], heads=(1, 1), window=35, causal=False),
+        "more-queries-than-keys": dict(queries=[140], keys=[5], heads=(1, 1)),
+        "relative": dict(queries=[70, 3], keys=[20, 66], heads=(1, 1), radius=9, causal=False, longest_keys=66),
+        "relative-wide-table": dict(queries=[9], radius=100),
+        "sliced": dict(queries=[20, 7], layout="sliced"),
+        "transposed": dict(queries=[20, 7], layout="transposed"),
+        "no-sequences": dict(queries=[]),
+    }
+    model_cases = {
+        "gpt2": dict(queries=[1024, 130, 7], heads=(12, 12), size=64),
+        "llama": dict(queries=[2048, 77], heads=(32, 8), size=128, longest_keys=2048),
+        "t5": dict(queries=[512, 77], heads=(8, 8), size=64, radius=128, causal=False, scale=1.0, longest_keys=512),
+        "size-256": dict(queries=[300], heads=(4, 1), size=256),
+    }
+    targets = [(name, capability, dtype) for name in model_cases for capability in (90,80,86) for dtype in (torch.bfloat16, torch.float32) if dtype==torch.bfloat16 or capability==86]
+
+
+class TestPagedAttention(PackedLevels):
+    cases = {
+        "paged": dict(queries=[40, 1, 65], keys=[170, 33, 65], page_size=16),
+        "window": dict(queries=[70], keys=[260], heads=(1, 1), page_size=64, window=140),
+        "window-of-one": dict(queries=[66], heads=(1, 1), page_size=16, window=1),
+        "cross": dict(queries=[3, 2], keys=[70, 9], page_size=16, causal=False),
+        "relative": dict(queries=[3, 20], keys=[70, 20], page_size=16, radius=5),
+    }
+    model_cases = {
+        "mistral": dict(queries=[512, 77], keys=[2000, 77], heads=(32, 8), size=128, page_size=64, window=1024),
+    }
+    targets = [("mistral", capability, torch.bfloat16) for capability in GPUS]
 
 
 def one_sequence(length, device):
@@ -118,7 +157,9 @@ def test_nan_in_a_query_gives_nan_in_its_row_alone(device):
     [
         ((4, 2, 8), {}, "3 query heads cannot be shared out among 2"),
         ((4, 1, 9), {}, r"k of shape \[\*, \*, 8\]"),
-        ((4, 1, 8), dict(window=2), "needs causal=True"),
+        ((4, 1, 8), dict(relative_bias=torch.ones(3, 4)), "odd number of columns"),
+        ((4, 1, 8), dict(relative_bias=torch.ones(1, 5)), r"relative_bias of shape \[3, \*\]"),
+        ((4, 1, 8), dict(dropout=1.5), "between 0 and 1"),
         ((4, 1, 8), dict(window=0, causal=True), "at least 1"),
     ],
 )

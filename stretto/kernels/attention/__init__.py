@@ -1,4 +1,4 @@
-from stretto.kernels.attention.op import attention
-from stretto.kernels.attention.reference import Extents
+from stretto.kernels.attention.op import attend, attend_joint, attention
+from stretto.kernels.attention.reference import Extents, Pattern
 
-__all__ = ["Extents", "attention"]
+__all__ = ["Extents", "Pattern", "attend", "attend_joint", "attention"]

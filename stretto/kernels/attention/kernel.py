@@ -1,10 +1,55 @@
-"""Flash attention. Scores are in base 2: `scale` includes log2(e)."""
+"""What the attention kernels share: finding a sequence, moving its tiles, and the online softmax.
+
+Every operand is [batch, heads, rows, size] with four strides. Packed rows have one batch entry, and pages one each.
+Scores are in base 2: `scale` includes log2(e). `FORM` is a `plans.Form`.
+"""
+
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
 # The running maximum starts finite, so that a row whose keys so far are all masked gets weights of 0, not NaN.
 LOWEST = tl.constexpr(-3e38)
+# Arguments that change from call to call. Specialising on them would only multiply compilations.
+EXTENTS = ["QUERY_STARTS", "QUERY_LENGTHS", "KEY_STARTS", "KEY_LENGTHS", "query_rows", "key_rows", "tiles"]
+
+
+class Side(NamedTuple):
+    """One head's queries, or keys, in one sequence."""
+
+    sequence: tl.tensor
+    batch: tl.tensor  # the operands' batch entry
+    head: tl.tensor
+    start: tl.tensor  # the first row or, with pages, the first entry in PAGES
+    length: tl.tensor
+    rows: tl.tensor  # of a batch entry, padding included
+
+
+class Statistics(NamedTuple):
+    """One number a query, as [sequences, heads, pitch]. The pitch is a multiple of 16, for wide loads."""
+
+    LSE: object  # the log of the sum of weights
+    TOP: object  # a float mask may make the top score swamp that log, and only then are the two kept apart
+    DELTA: object
+    pitch: int | None
+
+
+@triton.jit
+def locate(STARTS, LENGTHS, rows, sequence, head, most=None):
+    """Extents are cut to the operand's rows, so that wrong ones cannot reach outside it."""
+    start = 0 if STARTS is None else tl.maximum(tl.load(STARTS + sequence), 0)
+    length = rows if LENGTHS is None else tl.maximum(tl.minimum(tl.load(LENGTHS + sequence), rows - start), 0)
+    if most is not None and STARTS is not None:
+        length = tl.minimum(length, most)
+    return Side(sequence, sequence if STARTS is None else start * 0, head, start, length, rows)
+
+
+@triton.jit
+def split_program(tiles, heads):
+    """This program's sequence, head and tile. The grid is flat because its other axes end at 65,535."""
+    program = tl.program_id(0)
+    return program // tiles // heads, program // tiles % heads, program % tiles
 
 
 @triton.jit
@@ -15,7 +60,7 @@ def key_offsets(PAGES, origin, first, live, page_stride, row_stride, PAGE: tl.co
     """
     key = first + tl.arange(0, TILE)
     if PAGES is None:
-        offsets = (origin + key).to(tl.int64) * row_stride
+        offsets = (origin + first).to(tl.int64) * row_stride + tl.arange(0, TILE).to(tl.int64) * row_stride
     else:
         page = (
             tl.load(PAGES + origin + first // PAGE) if TILE <= PAGE else tl.load(PAGES + origin + key // PAGE, live, 0)
@@ -25,69 +70,69 @@ def key_offsets(PAGES, origin, first, live, page_stride, row_stride, PAGE: tl.co
 
 
 @triton.jit
-def attend_tile(q, k, v, allowed, acc, top, total, scale, PRECISION: tl.constexpr):
-    """Fold one tile of keys into the online softmax: the weighted sum, the best score and the sum of weights."""
+def row_pointers(X, strides, PAGES, side, first, live, TILE: tl.constexpr, BLOCK: tl.constexpr, FORM: tl.constexpr):
+    # Triton learns only whether a stride is a multiple of 16. This tells it of 8, which is enough for wide loads.
+    UNIT: tl.constexpr = FORM.stride_unit
+    batch_stride, head_stride, row_stride = (
+        strides[0] // UNIT * UNIT, strides[1] // UNIT * UNIT, strides[2] // UNIT * UNIT
+    )  # fmt: skip
+    X += side.head.to(tl.int64) * head_stride
+    if PAGES is None:
+        X += side.batch.to(tl.int64) * batch_stride
+    offsets = key_offsets(PAGES, side.start, first, live, batch_stride, row_stride, FORM.page, TILE)
+    return X + tl.arange(0, BLOCK)[None, :].to(tl.int64) * strides[3] + offsets
+
+
+@triton.constexpr_function
+def padded(size):
+    """A head size as the tensor cores take it."""
+    return max(1 << max(size - 1, 0).bit_length(), 16)
+
+
+@triton.jit
+def load_rows(
+    X, strides, side, first, TILE: tl.constexpr, SIZE: tl.constexpr, FORM: tl.constexpr,
+    EDGE: tl.constexpr = True, DESCRIPTOR=None, PAGES=None,
+):  # fmt: skip
+    """[TILE, padded SIZE] from row `first` on. Rows of an EDGE tile that lie outside the sequence read as 0."""
+    BLOCK: tl.constexpr = padded(SIZE)
+    if DESCRIPTOR is not None and not (EDGE and FORM.ragged):  # TMA knows where the tensor ends, but not a sequence
+        return DESCRIPTOR.load([side.batch, side.head, side.start + first, 0]).reshape(TILE, BLOCK)
+    else:
+        row = (first + tl.arange(0, TILE)).to(tl.uint32)  # a negative row wraps past any length
+        live = (row < side.length.to(tl.uint32)) | (not EDGE)
+        at = row_pointers(X, strides, PAGES, side, first, live, TILE, BLOCK, FORM)
+        return tl.load(at, live[:, None] & (tl.arange(0, BLOCK)[None, :] < SIZE), 0.0)
+
+
+@triton.jit
+def store_rows(X, strides, side, first, values, SIZE: tl.constexpr, FORM: tl.constexpr):
+    """A padded sequence's padding gets 0. After a packed one come another's rows, which are left alone."""
+    row = first + tl.arange(0, values.shape[0])[:, None]
+    at = row_pointers(X, strides, None, side, first, None, values.shape[0], values.shape[1], FORM)
+    owned = row < (side.length if FORM.packed else side.rows)
+    tl.store(at, tl.where(row < side.length, values, 0.0), owned & (tl.arange(0, values.shape[1])[None, :] < SIZE))
+
+
+@triton.jit
+def statistic_offsets(statistics, queries, query, FORM: tl.constexpr):
+    return (queries.sequence.to(tl.int64) * FORM.heads + queries.head) * statistics.pitch + query
+
+
+@triton.jit
+def attend_tile(q, k, v, allowed, acc, top, total, scale, PRECISION: tl.constexpr, bias=None, kept=None):
+    """Fold one tile of keys into the online softmax: the weighted sum, the best score and the sum of weights.
+
+    `bias` is added to the scaled scores. Weights that are not `kept` count in the total but not in the sum.
+    """
     scores = tl.dot(q, k.T, input_precision=PRECISION)
+    if bias is not None:
+        scores, scale = scores * scale + bias, 1.0
     if allowed is not None:
         scores = tl.where(allowed, scores, -float("inf"))
     new_top = tl.maximum(top, tl.max(scores, 1) * scale)
     weights, shrink = tl.exp2(scores * scale - new_top[:, None]), tl.exp2(top - new_top)
-    acc = tl.dot(weights.to(v.dtype), v, acc * shrink[:, None], PRECISION)
-    return acc, new_top, total * shrink + tl.sum(weights, 1)
-
-
-@triton.jit(do_not_specialize=["QUERY_STARTS", "QUERY_LENGTHS", "KEY_STARTS", "KEY_LENGTHS", "PAGES", "tiles"])
-def attention_kernel(
-    Q, K, V, OUT, QUERY_STARTS, QUERY_LENGTHS, KEY_STARTS, KEY_LENGTHS, PAGES,
-    q_row_stride, q_head_stride, q_size_stride,
-    k_page_stride, k_row_stride, k_head_stride, k_size_stride,
-    v_page_stride, v_row_stride, v_head_stride, v_size_stride,
-    tiles, scale, window,
-    HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr, CAUSAL: tl.constexpr,
-    PRECISION: tl.constexpr, QUERY_TILE: tl.constexpr, KEY_TILE: tl.constexpr, BLOCK: tl.constexpr,
-):  # fmt: skip
-    """A program takes one tile of one head's queries. The grid is flat because its other axes end at 65,535."""
-    program = tl.program_id(0)
-    first = (tiles - 1 - program % tiles) * QUERY_TILE  # the last queries see the most keys, so they start first
-    head, sequence = (program // tiles % HEADS).to(tl.int64), program // tiles // HEADS
-    queries = tl.load(QUERY_LENGTHS + sequence)
-    if first >= queries:
-        return
-    keys, origin = tl.load(KEY_LENGTHS + sequence), tl.load(KEY_STARTS + sequence)
-
-    query = first + tl.arange(0, QUERY_TILE)[:, None]
-    row = tl.load(QUERY_STARTS + sequence).to(tl.int64) + query
-    lane = tl.arange(0, BLOCK)[None, :].to(tl.int64)
-    in_size = lane < SIZE
-    q = tl.load(Q + row * q_row_stride + head * q_head_stride + lane * q_size_stride, (query < queries) & in_size, 0.0)
-    K += head // GROUP * k_head_stride + lane * k_size_stride
-    V += head // GROUP * v_head_stride + lane * v_size_stride
-
-    # Keys run from `begin` to `end`. Those from `inner_begin` to `inner_end` are seen by every query of the tile.
-    past = keys - queries  # a causal query i is token `past + i` of its sequence
-    begin, inner_begin, inner_end, end = 0, 0, keys // KEY_TILE * KEY_TILE, keys
-    if CAUSAL:
-        end = tl.minimum(past + first + QUERY_TILE, keys)
-        inner_end = tl.maximum(past + first + 1, 0) // KEY_TILE * KEY_TILE
-    if window is not None:
-        begin = tl.maximum(past + first + 1 - window, 0) // KEY_TILE * KEY_TILE
-        inner_begin = tl.cdiv(tl.maximum(past + first + QUERY_TILE - window, 0), KEY_TILE) * KEY_TILE
-        inner_begin = tl.minimum(inner_begin, inner_end)
-
-    acc = tl.zeros((QUERY_TILE, BLOCK), tl.float32)
-    top, total = tl.full((QUERY_TILE,), LOWEST, tl.float32), tl.zeros((QUERY_TILE,), tl.float32)
-    bounds = (begin, inner_begin, inner_end, end)
-    for part in tl.static_range(1 if window is None else 0, 3):  # the window's edge, the inner tiles, the last edge
-        for start in tl.range(bounds[part], bounds[part + 1], KEY_TILE, num_stages=None if part == 1 else 1):
-            key = start + tl.arange(0, KEY_TILE)
-            live = (key < keys) | (part == 1)
-            k_at = K + key_offsets(PAGES, origin, start, live, k_page_stride, k_row_stride, PAGE, KEY_TILE)
-            v_at = V + key_offsets(PAGES, origin, start, live, v_page_stride, v_row_stride, PAGE, KEY_TILE)
-            k, v = tl.load(k_at, live[:, None] & in_size, 0.0), tl.load(v_at, live[:, None] & in_size, 0.0)
-            allowed = key[None, :] <= past + query if CAUSAL else live[None, :]
-            if window is not None:
-                allowed &= key[None, :] > past + query - window
-            acc, top, total = attend_tile(q, k, v, None if part == 1 else allowed, acc, top, total, scale, PRECISION)
-
-    out = acc / tl.where(total == 0, 1.0, total)[:, None]  # a query with no allowed key gives 0
-    tl.store(OUT + (row * HEADS + head) * SIZE + lane, out, (query < queries) & in_size)
+    total = total * shrink + tl.sum(weights, 1)
+    if kept is not None:
+        weights = tl.where(kept, weights, 0.0)
+    return tl.dot(weights.to(v.dtype), v, acc * shrink[:, None], PRECISION), new_top, total

@@ -1,68 +1,188 @@
-import functools
-from dataclasses import dataclass
+"""Allocation and launches. An operator takes no record, so a `Pattern` arrives as its tensors and then its settings."""
+
+import math
+from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from stretto.kernels import runtime
-from stretto.kernels.attention.kernel import attention_kernel
+from stretto.kernels.attention.backward import bias_gradient_kernel, key_gradient_kernel, query_gradient_kernel
+from stretto.kernels.attention.forward import attention_kernel
+from stretto.kernels.attention.kernel import Statistics
+from stretto.kernels.attention.operands import Operands, is_additive, is_surveyed, strides_of
+from stretto.kernels.attention.reference import Pattern, split_heads
+from stretto.kernels.attention.scoring import SURVEY_TILE
+from stretto.kernels.attention.survey import survey_kernel
 
 
-@dataclass(frozen=True)
-class Plan:
-    block: int  # the head size, padded for the tensor cores
-    query_tile: int
-    key_tile: int
-    warps: int
-    stages: int
+def _laid_out_like(x: Tensor, size: int, cleared: bool) -> Tensor:
+    """Heads that were split from a projection merge back with no copy, whether its batch or its length came first."""
+    if x.ndim == 3:
+        packed = x.new_empty(*x.shape[:2], size)
+        return packed.zero_() if cleared else packed
+    (batch, heads, rows, _), (batch_stride, head_stride, row_stride, _) = x.shape, x.stride()
+    if head_stride >= row_stride or (heads == 1 and batch_stride >= row_stride):
+        return x.new_empty(batch, heads, rows, size)
+    if 0 < batch_stride < row_stride:
+        return x.new_empty_strided((batch, heads, rows, size), (heads * size, size, batch * heads * size, 1))
+    return x.new_empty_strided((batch, heads, rows, size), (rows * heads * size, size, heads * size, 1))
 
 
-@functools.cache
-def plan(size: int, itemsize: int, gpu: runtime.Hardware) -> Plan:
-    block = max(runtime.power_of_two(size), 16)
-    if itemsize == 4:  # exact fp32 products run on the ordinary cores, with both operands in registers
-        return Plan(
-            block, 32 if block <= 64 else 16, 16, warps=4 if block <= 32 else 8, stages=2 if block <= 128 else 1
-        )
-    if block == 256:
-        return Plan(block, 64, 32, warps=8, stages=2)
-    return Plan(block, 64, 64, warps=4, stages=3 if gpu.roomy or block <= 64 else 2)
+def _statistic(q: Tensor, pattern: Pattern) -> Tensor:
+    starts = pattern.query_starts
+    sequences, longest = (q.shape[0], q.shape[2]) if starts is None else (starts.shape[0], pattern.longest)
+    return q.new_empty(sequences, q.shape[1], runtime.ceil_div(longest, 16) * 16, dtype=torch.float32)
 
 
-def _output(q: Tensor, *_: Any) -> Tensor:
-    return q.new_empty(q.shape)
+def _spans(q: Tensor, k: Tensor, mask: Tensor) -> Tensor:
+    tiles = runtime.ceil_div(max(q.shape[2], k.shape[2]), SURVEY_TILE.value)
+    return q.new_empty(*mask.shape[:2], 2, tiles, 4, dtype=torch.int32)
 
 
-def _key_strides(x: Tensor) -> tuple[int, ...]:
-    """Page, row, head and size strides of packed or paged keys."""
-    return (0, *x.stride()) if x.ndim == 3 else (x.stride(0), x.stride(2), x.stride(1), x.stride(3))
+def _outputs(
+    q: Tensor, k: Tensor, v: Tensor, trains: bool, cleared: bool, tensors: Sequence[Tensor | None], *settings: Any
+) -> list[Tensor]:
+    outputs, mask = [_laid_out_like(q, v.shape[-1], cleared)], tensors[0]
+    if trains:
+        outputs += [_statistic(q, Pattern._make((*tensors, *settings))) for _ in range(1 + is_additive(mask))]
+        outputs += [_spans(q, k, mask)] if mask is not None and is_surveyed(mask) else []
+    return outputs
 
 
-@runtime.register(_output)
+def _unpack(saved: Sequence[Tensor], mask: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
+    """The output, the log of the sum of weights, the top score and the spans, from a training call's results."""
+    return saved[0], saved[1], saved[2] if is_additive(mask) else None, saved[-1] if is_surveyed(mask) else None
+
+
+@runtime.register(_outputs)
 def attention(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    query_starts: Tensor,
-    query_lengths: Tensor,
-    key_starts: Tensor,
-    key_lengths: Tensor,
-    pages: Tensor | None,
-    longest: int,
-    causal: bool,
-    window: int | None,
-    scale: float,
-) -> Tensor:
-    out = _output(q)
-    _, heads, size = q.shape
-    tiles = plan(size, q.itemsize, runtime.hardware(q.device))
-    query_tiles = runtime.ceil_div(longest, tiles.query_tile)
+    q: Tensor, k: Tensor, v: Tensor, trains: bool, cleared: bool, tensors: Sequence[Tensor | None],
+    scale: float, dropout: float, causal: bool, window: int | None, bottom_right: bool, longest: int, longest_keys: int,
+) -> list[Tensor]:  # fmt: skip
+    """The output and, if it `trains`, what the backward pass needs. `cleared` zeroes packed rows of no sequence."""
+    pattern = Pattern._make((*tensors, scale, dropout, causal, window, bottom_right, longest, longest_keys))
+    outputs, mask = _outputs(q, k, v, trains, cleared, tensors, *pattern[len(tensors) :]), pattern.mask
+    out, lse, top, spans = _unpack(outputs, mask) if trains else (outputs[0], None, None, None)
+    if not trains and mask is not None and is_surveyed(mask):
+        spans = _spans(q, k, mask)
+    call = Operands(q, k, v, pattern, spans)
+    if spans is not None:
+        entries, heads, _, tiles, _ = spans.shape
+        grid = (entries * heads * tiles, 1 + trains)
+        runtime.launch(survey_kernel, grid, spans, call.scoring, call.query_rows, call.key_rows, tiles)
+    statistics = Statistics(lse, top, None, None if lse is None else lse.shape[2])
+    plan = call.plan("forward")
+    tiles = runtime.ceil_div(call.longest, plan.tile)
     runtime.launch(
-        attention_kernel, (query_tiles * heads * len(query_starts),),
-        q, k, v, out, *map(runtime.dense, (query_starts, query_lengths, key_starts, key_lengths, pages)),
-        *q.stride(), *_key_strides(k), *_key_strides(v), query_tiles, scale * runtime.LOG2_E, window,
-        HEADS=heads, GROUP=heads // k.shape[1], SIZE=size, PAGE=None if pages is None else k.shape[2], CAUSAL=causal,
-        PRECISION=runtime.dot_precision(q.dtype), QUERY_TILE=tiles.query_tile, KEY_TILE=tiles.key_tile,
-        BLOCK=tiles.block, num_warps=tiles.warps, num_stages=tiles.stages,
+        attention_kernel, (call.sequences * call.heads * tiles,),
+        q, k, v, out, *map(strides_of, (q, k, v, out)), *call.descriptors(plan, k, v), statistics,
+        runtime.dense(pattern.pages), *call.shared, tiles, **call.options(plan),
     )  # fmt: skip
-    return out
+    return outputs
+
+
+def _gradients(
+    grad_out: Tensor, inputs: Sequence[Tensor], saved: Sequence[Tensor], wanted: Sequence[bool],
+    tensors: Sequence[Tensor | None], *_: Any,
+) -> list[Tensor]:  # fmt: skip
+    biases = [x.new_empty(x.shape) for x, needed in zip(tensors, wanted, strict=False) if needed and x is not None]
+    return [_laid_out_like(x, x.shape[-1], cleared=True) for x in inputs] + biases
+
+
+@runtime.register(_gradients)
+def attention_backward(
+    grad_out: Tensor, inputs: Sequence[Tensor], saved: Sequence[Tensor], wanted: Sequence[bool],
+    tensors: Sequence[Tensor | None],
+    scale: float, dropout: float, causal: bool, window: int | None, bottom_right: bool, longest: int, longest_keys: int,
+) -> list[Tensor]:  # fmt: skip
+    """Gradients of `inputs`, which are q, k and v or the one tensor that holds them, and then of those that are
+    `wanted` among the mask, the slopes and the table.
+    """
+    pattern = Pattern._make((*tensors, scale, dropout, causal, window, bottom_right, longest, longest_keys))
+    out, lse, top, spans = _unpack(saved, pattern.mask)
+    gradients = _gradients(grad_out, inputs, saved, wanted, tensors)
+    q, k, v = inputs if len(inputs) == 3 else split_heads(inputs[0], out.shape[1])
+    grad_q, grad_k, grad_v = gradients[:3] if len(inputs) == 3 else split_heads(gradients[0], out.shape[1])
+    if grad_out.stride(-1) != 1:  # every tile of keys reads it again, so one copy pays for wide loads
+        grad_out = grad_out.contiguous()
+    call, operands = Operands(q, k, v, pattern, spans), (q, k, v, grad_out)
+    statistics = Statistics(lse, top, _statistic(q, pattern), lse.shape[2])
+    shared = (*operands, *map(strides_of, operands), statistics, *call.shared)
+
+    plan = call.plan("queries")
+    tiles = runtime.ceil_div(call.longest, plan.tile)
+    runtime.launch(
+        query_gradient_kernel, (call.sequences * call.heads * tiles,),
+        *shared, out, grad_q, strides_of(out), strides_of(grad_q), *call.descriptors(plan, k, v), tiles,
+        REFINE=any(wanted), **call.options(plan, grad_out),
+    )  # fmt: skip
+    plan = call.plan("keys")
+    tiles = runtime.ceil_div(call.longest_keys, plan.tile)
+    runtime.launch(
+        key_gradient_kernel, (call.sequences * call.key_heads * tiles,),
+        *shared, grad_k, grad_v, strides_of(grad_k), strides_of(grad_v), *call.descriptors(plan, q, grad_out), tiles,
+        **call.options(plan, grad_out),
+    )  # fmt: skip
+
+    biases = iter(gradients[len(inputs) :])
+    if wanted[0]:
+        _mask_gradient(next(biases), call, shared, grad_out)
+    if wanted[1] or wanted[2]:
+        by_offset = _offset_gradient(call, shared, grad_out)
+        reach = by_offset.shape[1] // 2
+        offsets = torch.arange(-reach, reach + 1, device=q.device)
+        if wanted[1]:
+            next(biases).copy_(-(by_offset * offsets.abs()).sum(1))
+        if wanted[2]:
+            _fold_offsets(next(biases), by_offset)
+    return gradients
+
+
+def _count_splits(call: Operands, own: Sequence[int], summed: Sequence[int]) -> int:
+    """A small bias has too few tiles to fill the GPU, so several programs share the sum for each."""
+    return max(min(4 * call.gpu.multiprocessors // max(math.prod(own), 1), math.prod(summed)), 1)
+
+
+def _sum_scores(
+    sums: Tensor, call: Operands, shared: Sequence[Any], grad_out: Tensor, own: Sequence[int], summed: Sequence[int],
+    by_offset: bool,
+) -> None:  # fmt: skip
+    runtime.launch(
+        bias_gradient_kernel, (math.prod(own), len(sums)), *shared, sums, *own, *summed,
+        BY_OFFSET=by_offset, **call.options(call.plan("bias"), grad_out),
+    )  # fmt: skip
+
+
+def _mask_gradient(gradient: Tensor, call: Operands, shared: Sequence[Any], grad_out: Tensor) -> None:
+    tile, (entries, heads, queries, keys) = call.plan("bias").tile, gradient.shape
+    own = (entries, heads, runtime.ceil_div(queries, tile), runtime.ceil_div(keys, tile))
+    counts = (call.sequences, call.heads, runtime.ceil_div(call.longest, tile), runtime.ceil_div(call.key_rows, tile))
+    summed = [count // max(owned, 1) for count, owned in zip(counts, own, strict=True)]
+    splits = _count_splits(call, own, summed)
+    sums = gradient[None] if splits == 1 else gradient.new_empty(splits, *gradient.shape, dtype=torch.float32)
+    _sum_scores(sums, call, shared, grad_out, own, summed, by_offset=False)
+    if splits > 1:
+        gradient.copy_(sums.sum(0))
+
+
+def _offset_gradient(call: Operands, shared: Sequence[Any], grad_out: Tensor) -> Tensor:
+    """[heads, 2 * reach + 1]: the scores' gradients, summed for each offset from -reach to reach."""
+    tile = call.plan("bias").tile
+    half = runtime.ceil_div(max(call.longest, call.longest_keys, 1), tile)
+    own, summed = (1, call.heads, 1, 2 * half), (call.sequences, 1, runtime.ceil_div(call.longest, tile), 1)
+    shape = (_count_splits(call, own, summed), call.heads, tile, (2 * half + 1) * tile)
+    sums = grad_out.new_zeros(shape, dtype=torch.float32)
+    _sum_scores(sums, call, shared, grad_out, own, summed, by_offset=True)
+    return sums.sum((0, 2))[:, tile + 1 :]
+
+
+def _fold_offsets(gradient: Tensor, by_offset: Tensor) -> None:
+    """The table's first and last entries also serve every offset beyond them."""
+    beyond = by_offset.shape[1] // 2 - gradient.shape[1] // 2
+    table = torch.nn.functional.pad(by_offset, (-beyond, -beyond))
+    if beyond > 0:
+        table[:, 0] += by_offset[:, :beyond].sum(1)
+        table[:, -1] += by_offset[:, -beyond:].sum(1)
+    gradient.copy_(table)

@@ -1,9 +1,12 @@
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from stretto.kernels import backend
 from stretto.kernels.attention import reference
-from stretto.kernels.attention.reference import Extents
+from stretto.kernels.attention.reference import TENSORS, Extents, Pattern, split_heads
+from stretto.kernels.autograd import first_order, needs_gradient
 from stretto.kernels.checks import expect
 
 if backend.HAS_TRITON:
@@ -23,25 +26,95 @@ def attention(
     causal: bool = False,
     window: int | None = None,
     scale: float | None = None,
+    dropout: float = 0.0,
+    longest_keys: int | None = None,
+    relative_bias: Tensor | None = None,
 ) -> Tensor:
     """Attention of each sequence's queries, q: [tokens, heads, size], to its own keys, packed or paged.
 
-    `longest` bounds the queries of one sequence, so that no length is read on the host. Under `causal` the queries
-    are the last tokens of their keys' sequence, and each sees `window` keys at most, its own included.
-    A query with no allowed key gives 0. Rows of q that are in no sequence give undefined rows.
+    `longest` bounds the queries of one sequence, so that no length is read on the host. `longest_keys` does so for its
+    keys: by default it is the same where the extents are, and else all the rows of k, which is right but slower.
+    Gradients need unpaged keys, and sequences that share no rows.
+
+    The queries are the last tokens of their keys' sequence. Each sees the keys that are fewer than `window` places
+    from it and, under `causal`, none after it. `relative_bias`: [heads, 2 * R + 1] adds to a scaled score its entry
+    at clamp(key position - query position, -R, R) + R.
+
+    A query with no allowed key gives 0. Without gradients, rows of q that are in no sequence give undefined rows.
     """
     expect("q", q, (None, None, None))
     _, heads, size = q.shape
     expect("k", k, (None, None, size) if keys.pages is None else (None, None, None, size), q.dtype)
-    expect("v", v, k.shape, q.dtype)
+    expect("v", v, (*k.shape[:-1], None), q.dtype)
     check_extents(queries, len(queries.starts))
     check_extents(keys, len(queries.starts))
-    if window is not None and not causal:
-        raise ValueError("A sliding window needs causal=True")
-    scale = check_heads(heads, k, window, scale)
-    if not backend.use_kernel("attention", q, k, v, *queries, *keys, limit=head_limit(size)):
-        return reference.attention(q, k, v, queries, keys, causal, window, scale)
-    return launch.attention(q, k, v, queries.starts, queries.lengths, *keys, longest, causal, window, scale)
+    expect("relative_bias", relative_bias, (heads, None))
+    if relative_bias is not None and (relative_bias.shape[1] % 2 == 0 or relative_bias.dtype not in (q.dtype, torch.float32)):
+        raise RuntimeError("relative_bias must have an odd number of columns, in float32 or the dtype of q")
+    if longest_keys is None:
+        longest_keys = longest if keys.lengths is queries.lengths or keys.pages is not None else len(k)
+    pattern = Pattern(
+        None, None, relative_bias, queries.starts, queries.lengths, *keys, None,
+        check_heads(heads, k, window, scale), dropout, causal, window, True, longest, longest_keys,
+    )  # fmt: skip
+    return attend(q, k, v, pattern, cleared=False)
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, pattern: Pattern, cleared: bool = True) -> Tensor:
+    """The op under every attention layer. Its callers check the shapes, and that the scale is positive.
+
+    Unless the output is `cleared` or needs a gradient, packed rows that are in no sequence are left undefined.
+    """
+    return _attend((q, k, v), q, k, v, pattern, cleared)
+
+
+def attend_joint(qkv: Tensor, heads: int, pattern: Pattern) -> Tensor:
+    """`attend` on one projection, whose second dimension is the query heads, the key heads and the value heads.
+
+    The three gradients are written straight into one tensor, where autograd would copy them together.
+    """
+    q, k, v = split_heads(qkv, heads)
+    return _attend((qkv,), q, k, v, pattern, True)
+
+
+def _attend(inputs: tuple[Tensor, ...], q: Tensor, k: Tensor, v: Tensor, pattern: Pattern, cleared: bool) -> Tensor:
+    if not 0 <= pattern.dropout <= 1:
+        raise RuntimeError(f"dropout probability has to be between 0 and 1, but got {pattern.dropout}")
+    limit = head_limit(max(q.shape[-1], v.shape[-1]))
+    if not backend.use_kernel("attention", q, k, v, *pattern[:TENSORS], limit=limit, trains=pattern.pages is None):
+        return reference.attention(q, k, v, pattern)
+    if pattern.dropout:  # drawn on the device, so that graph replays differ and checkpointing repeats it
+        pattern = pattern._replace(seed=torch.randint(1 << 62, (), device=q.device))
+    if not needs_gradient(*inputs, pattern.mask, pattern.slopes, pattern.table):
+        return launch.attention(q, k, v, False, cleared, pattern[:TENSORS], *pattern[TENSORS:])[0]
+    tensors = (*inputs, *pattern[:TENSORS])
+    if torch.compiler.is_compiling():  # it cannot trace a Function that is given one tensor twice
+        tensors = tuple(None if x is None else x.view_as(x) for x in tensors)
+    return _Attention.apply(q.shape[1], pattern[TENSORS:], *tensors)
+
+
+class _Attention(torch.autograd.Function):
+    """Takes the query heads, a pattern's settings, then q, k and v (or one tensor of all) and the pattern's tensors."""
+
+    @staticmethod
+    def forward(ctx: Any, heads: int, settings: tuple[Any, ...], *tensors: Any) -> Tensor:
+        inputs = tensors[:-TENSORS]
+        q, k, v = inputs if len(inputs) == 3 else split_heads(inputs[0], heads)
+        saved = launch.attention(q, k, v, True, True, tensors[-TENSORS:], *settings)
+        ctx.save_for_backward(*tensors, *saved)
+        ctx.inputs, ctx.settings = len(inputs), settings
+        ctx.wanted = [x is not None and x.requires_grad for x in tensors[-TENSORS:][:3]]  # mask, slopes and table
+        return saved[0]
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
+        saved, count = ctx.saved_tensors, ctx.inputs
+        inputs, tensors, results = saved[:count], saved[count : count + TENSORS], saved[count + TENSORS :]
+        gradients = launch.attention_backward(grad_out, inputs, results, ctx.wanted, tensors, *ctx.settings)
+        biases = iter(gradients[count:])
+        learned = [next(biases) if wanted else None for wanted in ctx.wanted]
+        return None, None, *gradients[:count], *learned, *[None] * (TENSORS - len(learned))
 
 
 def check_extents(extents: Extents, sequences: int) -> None:

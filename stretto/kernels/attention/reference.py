@@ -1,10 +1,13 @@
-"""Attention over packed sequences, in plain torch."""
+"""Attention over dense, padded, packed and paged sequences, in plain torch."""
 
+import math
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from stretto.kernels.autograd import needs_gradient
 
 
 class Extents(NamedTuple):
@@ -23,6 +26,39 @@ class Extents(NamedTuple):
         return Extents(self.starts[sequences], self.lengths[sequences], self.pages)
 
 
+class Pattern(NamedTuple):
+    """Everything about a call but q, k and v. With starts these are packed, as in `Extents`. Without, they are
+    [batch, heads, rows, size], and the rows after a length are padding.
+
+    A score's offset is its key's position less its query's.
+    """
+
+    mask: Tensor | None = None  # [batch, heads, queries, keys]; a size may be 1, and the first may divide the batch
+    slopes: Tensor | None = None  # [heads]; adds -slope * |offset|
+    table: Tensor | None = None  # [heads, 2 * radius + 1]; adds its entry at clamp(offset, -radius, radius) + radius
+    query_starts: Tensor | None = None
+    query_lengths: Tensor | None = None
+    key_starts: Tensor | None = None
+    key_lengths: Tensor | None = None
+    pages: Tensor | None = None
+    seed: Tensor | None = None  # of the kernels' dropout, drawn by `attend`
+    scale: float = 1.0
+    dropout: float = 0.0
+    causal: bool = False  # allows offsets up to 0
+    window: int | None = None  # allows offsets whose size is less than this
+    bottom_right: bool = False  # the last query is at the last key's position, and not the first at the first's
+    longest: int = 0  # these two bound the lengths of packed sequences
+    longest_keys: int = 0
+
+
+TENSORS = Pattern._fields.index("scale")  # the fields before it are the tensors
+
+
+def split_heads(qkv: Tensor, heads: int) -> tuple[Tensor, ...]:
+    key_heads = (qkv.shape[1] - heads) // 2
+    return qkv.split_with_sizes((heads, key_heads, key_heads), 1)
+
+
 def gather(x: Tensor, start: int, length: int, pages: Tensor | None) -> Tensor:
     """One sequence's keys or values, as [heads, length, size]."""
     if pages is None:
@@ -32,26 +68,66 @@ def gather(x: Tensor, start: int, length: int, pages: Tensor | None) -> Tensor:
     return x.flatten(0, 1).index_select(0, blocks.flatten()).view(heads, -1, size)[:, :length]
 
 
-def attention(
-    q: Tensor, k: Tensor, v: Tensor, queries: Extents, keys: Extents, causal: bool, window: int | None, scale: float
-) -> Tensor:
-    out = q.new_zeros(q.shape)
-    extents = (queries.starts, queries.lengths, keys.starts, keys.lengths)
-    for start, count, key_start, key_count in zip(*(values.tolist() for values in extents), strict=True):
-        if count == 0 or key_count == 0:
-            continue
-        own_keys, own_values = (gather(x, key_start, key_count, keys.pages)[None] for x in (k, v))
-        own_queries = q[start : start + count].transpose(0, 1)[None]
-        square = causal and window is None and count == key_count  # torch's own causal flag needs no matrix
-        mask = _causal_mask(count, key_count, window, q.device) if causal and not square else None
-        attended = F.scaled_dot_product_attention(
-            own_queries, own_keys, own_values, mask, is_causal=square, scale=scale, enable_gqa=True
-        )
-        out[start : start + count] = attended[0].transpose(0, 1)
+def attention(q: Tensor, k: Tensor, v: Tensor, pattern: Pattern) -> Tensor:
+    if pattern.query_starts is None:
+        return _batched(q, k, v, pattern)
+    out = q.new_zeros(*q.shape[:2], v.shape[-1])
+    if needs_gradient(q, k, v, pattern.slopes, pattern.table):  # gives zero gradients where every sequence is empty
+        out = out + sum(x[:0].sum() for x in (q, k, v, pattern.slopes, pattern.table) if x is not None)
+    extents = (pattern.query_starts, pattern.query_lengths, pattern.key_starts, pattern.key_lengths)
+    whole = pattern._replace(query_lengths=None, key_lengths=None)
+    for start, count, key_start, key_count in zip(*(x.tolist() for x in extents if x is not None), strict=True):
+        if count > 0 and key_count > 0:
+            own_keys, own_values = (gather(x, key_start, key_count, pattern.pages)[None] for x in (k, v))
+            attended = _batched(gather(q, start, count, None)[None], own_keys, own_values, whole)
+            out[start : start + count] = attended[0].transpose(0, 1)
     return out
 
 
-def _causal_mask(queries: int, keys: int, window: int | None, device: torch.device) -> Tensor:
-    """The queries are the last tokens of the sequence whose keys these are."""
-    mask = torch.ones(queries, keys, dtype=torch.bool, device=device).tril_(keys - queries)
-    return mask if window is None else mask.triu_(keys - queries - window + 1)
+def _batched(q: Tensor, k: Tensor, v: Tensor, pattern: Pattern) -> Tensor:
+    mask = pattern.mask
+    if mask is not None and len(mask) not in (1, len(q)):
+        mask = mask.repeat_interleave(len(q) // len(mask), 0)
+    extras = (pattern.slopes, pattern.table, pattern.query_lengths, pattern.key_lengths, pattern.window)
+    own_flag = mask is None and (not pattern.bottom_right or q.shape[2] == k.shape[2])  # torch's needs no matrix
+    if any(extra is not None for extra in extras) or (pattern.causal and not own_flag):
+        q, k, v, mask = _spelled_out(q, k, v, mask, pattern)
+    causal, grouped = pattern.causal and mask is None, bool(q.shape[1] != k.shape[1])
+    return F.scaled_dot_product_attention(q, k, v, mask, pattern.dropout, causal, scale=pattern.scale, enable_gqa=grouped)
+
+
+def _spelled_out(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, pattern: Pattern
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The operands with zeros for padding, and the whole pattern as one mask."""
+    query, key = torch.arange(q.shape[2], device=q.device)[:, None], torch.arange(k.shape[2], device=q.device)
+    queries: Tensor | int = q.shape[2]
+    keys: Tensor | int = k.shape[2]
+    if pattern.query_lengths is not None:
+        queries = pattern.query_lengths.view(-1, 1, 1, 1).clamp(max=queries)
+        q = q.masked_fill(query >= queries, 0)
+    if pattern.key_lengths is not None:
+        keys = pattern.key_lengths.view(-1, 1, 1, 1).clamp(max=keys)
+        k, v = (x.masked_fill(key[:, None] >= keys, 0) for x in (k, v))
+    position = query + (keys - queries if pattern.bottom_right else 0)
+    allowed = (query < queries) & (key < keys)
+    if pattern.causal:
+        allowed &= key <= position
+    if pattern.window is not None:
+        allowed &= (key > position - pattern.window) & (key < position + pattern.window)
+
+    biases = []
+    if mask is not None and mask.dtype == torch.bool:
+        allowed = allowed & mask
+    elif mask is not None:
+        biases.append(mask)
+    wide = torch.promote_types(q.dtype, torch.float32)
+    if pattern.slopes is not None:
+        biases.append(-pattern.slopes.to(wide)[:, None, None] * (key - position).abs())
+    if pattern.table is not None:
+        radius, head = pattern.table.shape[1] // 2, torch.arange(q.shape[1], device=q.device)[:, None, None]
+        biases.append(pattern.table.to(wide)[head, (key - position).clamp(-radius, radius) + radius])
+    whole = torch.where(allowed, sum(biases), -math.inf) if biases else allowed
+    if biases and q.is_cuda:  # the fused kernels there take a mask only in the dtype of q
+        whole = whole.to(q.dtype)
+    return q, k, v, whole[(None,) * (4 - whole.ndim)]

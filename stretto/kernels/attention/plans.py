@@ -1,0 +1,69 @@
+"""Tiles, warps and stages for each attention kernel, and the rest of what is fixed when one is compiled."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+import triton.language as tl
+
+from stretto.kernels import runtime
+
+Pass = Literal["forward", "queries", "keys", "bias"]
+
+
+class Plan(NamedTuple):
+    tile: int  # the rows that a program owns
+    step: int  # the rows of the other side that it takes at a time
+    warps: int
+    stages: int
+    tma: bool = False  # whether the tiles of the other side load faster by TMA
+    registers: int | None = None  # a cap that lets one more program share a multiprocessor
+
+
+@functools.cache
+def plan(which: Pass, size: int, itemsize: int, gpu: runtime.Hardware) -> Plan:
+    block, hopper = max(runtime.power_of_two(size), 16), gpu.capability == 90
+    if itemsize == 4:  # exact fp32 products run on the ordinary cores, with both operands in registers
+        tile = 32 if block <= 64 and which == "forward" else 16
+        return Plan(tile, 16, warps=4 if block <= 32 else 8, stages=2 if block <= 128 else 1)
+    if which == "bias":
+        return Plan(64, 64, warps=4, stages=1) if block <= 64 else Plan(32, 32, warps=4, stages=1)
+    if which == "forward":
+        if block == 256:
+            return Plan(64, 32, warps=8, stages=2)
+        if block == 128:
+            return Plan(64, 64, warps=4, stages=3 if gpu.roomy else 2, tma=hopper)
+        return Plan(64, 64, warps=4, stages=3)
+    if block == 256:
+        return Plan(32, 32, warps=8, stages=1)
+    if block == 128 and not hopper:
+        return Plan(64, 32, warps=8, stages=2)
+    return Plan(64, 64, warps=4, stages=2, tma=hopper and block >= 64)
+
+
+@dataclass(frozen=True, eq=False)
+class Form:
+    """The kernels' one constant, which holds no length. Triton would take a tuple apart, so it is a class."""
+
+    heads: int
+    group: int  # query heads a key head
+    size: int
+    value_size: int
+    page: int | None
+    stride_unit: int  # divides every batch, head and row stride
+    precision: str
+    packed: bool
+    ragged: bool  # a sequence may end before its tensor does
+    bottom_right: bool
+    additive: bool  # there is a float mask
+    biased: tuple[bool, bool]  # whether inner tiles, and edge tiles, have a bias
+    edges_only: bool  # the mask was not surveyed, so that every tile must read it
+    edge_stages: int  # without a mask there are too few edge tiles to pipeline
+    tile: int
+    step: int
+
+
+@functools.cache
+def form(*fields: Any) -> Form:
+    """Equal forms are one object, which a launch hashes by identity. Device code needs each field to be a constexpr."""
+    return Form(*map(tl.constexpr, fields))
