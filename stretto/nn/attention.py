@@ -37,11 +37,11 @@ def scaled_dot_product_attention(
     window: a query sees only the keys that are fewer than this many places from it.
     alibi_slopes: [heads]. Adds -slope * |key position - query position| to the scaled scores.
     """
-    bottom_right = False
     if attn_mask is not None and is_causal:
         raise RuntimeError("scaled_dot_product_attention: Explicit attn_mask should not be set when is_causal=True")
-    if attn_mask is not None and hasattr(attn_mask, "variant"):  # a `CausalBias`, whose module is slow to import
-        attn_mask, is_causal, bottom_right = None, True, attn_mask.variant.name == "LOWER_RIGHT"
+    variant = getattr(attn_mask, "variant", None)  # of a `CausalBias`, whose module is slow to import
+    if variant is not None:
+        attn_mask, is_causal = None, True
     query, key, value, attn_mask = autocast(query, key, value, attn_mask)
     _check_tensors(query, key, value, attn_mask)
     if window is not None and window < 1:
@@ -57,7 +57,7 @@ def scaled_dot_product_attention(
     mask = None if attn_mask is None else _align_mask(attn_mask, (*q.shape[:-1], k.shape[-2]), rank)
     pattern = Pattern(
         mask, alibi_slopes, scale=float(scale), dropout=float(dropout_p), causal=is_causal, window=window,
-        bottom_right=bottom_right,
+        bottom_right=variant is not None and variant.name == "LOWER_RIGHT",
     )  # fmt: skip
     if packed:
         out = _attend_packed(q, k, v, pattern, query_lengths, key_lengths, max_length)

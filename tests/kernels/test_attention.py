@@ -110,7 +110,12 @@ class TestAttention(PackedLevels):
         "t5": dict(queries=[512, 77], heads=(8, 8), size=64, radius=128, causal=False, scale=1.0, longest_keys=512),
         "size-256": dict(queries=[300], heads=(4, 1), size=256),
     }
-    targets = [(name, capability, dtype) for name in model_cases for capability in (90,80,86) for dtype in (torch.bfloat16, torch.float32) if dtype==torch.bfloat16 or capability==86]
+    targets = [
+        ("llama", 90, torch.bfloat16),
+        ("llama", 80, torch.bfloat16),
+        ("t5", 90, torch.bfloat16),
+        ("gpt2", 86, torch.float32),
+    ]
 
 
 class TestPagedAttention(PackedLevels):

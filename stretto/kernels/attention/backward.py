@@ -122,7 +122,7 @@ def key_gradient_kernel(
     key = first + tl.arange(0, FORM.tile)[:, None]
 
     grad_k, grad_v = tl.zeros(k.shape, tl.float32), tl.zeros(v.shape, tl.float32)
-    for member in range(FORM.group):
+    for member in tl.range(FORM.group, disable_licm=True):  # what would be hoisted out of it does not fit registers
         head = key_head * FORM.group + member
         queries = locate(QUERY_STARTS, QUERY_LENGTHS, query_rows, sequence, head, statistics.pitch)
         span, salts = span_of(scoring, queries, keys, first, FORM, True), salts_of(scoring, queries, FORM)

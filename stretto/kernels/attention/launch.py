@@ -63,7 +63,7 @@ def attention(
 ) -> list[Tensor]:  # fmt: skip
     """The output and, if it `trains`, what the backward pass needs. `cleared` zeroes packed rows of no sequence."""
     pattern = Pattern._make((*tensors, scale, dropout, causal, window, bottom_right, longest, longest_keys))
-    outputs, mask = _outputs(q, k, v, trains, cleared, tensors, *pattern[len(tensors) :]), pattern.mask
+    outputs, mask = _outputs(q, k, v, trains, cleared, tensors, *pattern.settings()), pattern.mask
     out, lse, top, spans = _unpack(outputs, mask) if trains else (outputs[0], None, None, None)
     if not trains and mask is not None and is_surveyed(mask):
         spans = _spans(q, k, mask)
@@ -109,7 +109,7 @@ def attention_backward(
         grad_out = grad_out.contiguous()
     call, operands = Operands(q, k, v, pattern, spans), (q, k, v, grad_out)
     statistics = Statistics(lse, top, _statistic(q, pattern), lse.shape[2])
-    shared = (*operands, *map(strides_of, operands), statistics, *call.shared)
+    shared: tuple[Any, ...] = (*operands, *map(strides_of, operands), statistics, *call.shared)
 
     plan = call.plan("queries")
     tiles = runtime.ceil_div(call.longest, plan.tile)

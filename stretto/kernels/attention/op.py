@@ -8,6 +8,7 @@ from stretto.kernels.attention import reference
 from stretto.kernels.attention.reference import TENSORS, Extents, Pattern, split_heads
 from stretto.kernels.autograd import first_order, needs_gradient
 from stretto.kernels.checks import expect
+from stretto.kernels.dropout import draw_seed
 
 if backend.HAS_TRITON:
     from stretto.kernels.attention import launch
@@ -49,7 +50,9 @@ def attention(
     check_extents(queries, len(queries.starts))
     check_extents(keys, len(queries.starts))
     expect("relative_bias", relative_bias, (heads, None))
-    if relative_bias is not None and (relative_bias.shape[1] % 2 == 0 or relative_bias.dtype not in (q.dtype, torch.float32)):
+    if relative_bias is not None and (
+        relative_bias.shape[1] % 2 == 0 or relative_bias.dtype not in (q.dtype, torch.float32)
+    ):
         raise RuntimeError("relative_bias must have an odd number of columns, in float32 or the dtype of q")
     if longest_keys is None:
         longest_keys = longest if keys.lengths is queries.lengths or keys.pages is not None else len(k)
@@ -81,16 +84,16 @@ def _attend(inputs: tuple[Tensor, ...], q: Tensor, k: Tensor, v: Tensor, pattern
     if not 0 <= pattern.dropout <= 1:
         raise RuntimeError(f"dropout probability has to be between 0 and 1, but got {pattern.dropout}")
     limit = head_limit(max(q.shape[-1], v.shape[-1]))
-    if not backend.use_kernel("attention", q, k, v, *pattern[:TENSORS], limit=limit, trains=pattern.pages is None):
+    if not backend.use_kernel("attention", q, k, v, *pattern.tensors(), limit=limit, trains=pattern.pages is None):
         return reference.attention(q, k, v, pattern)
-    if pattern.dropout:  # drawn on the device, so that graph replays differ and checkpointing repeats it
-        pattern = pattern._replace(seed=torch.randint(1 << 62, (), device=q.device))
+    if pattern.dropout:
+        pattern = pattern._replace(seed=draw_seed(pattern.dropout, q.device))
     if not needs_gradient(*inputs, pattern.mask, pattern.slopes, pattern.table):
-        return launch.attention(q, k, v, False, cleared, pattern[:TENSORS], *pattern[TENSORS:])[0]
-    tensors = (*inputs, *pattern[:TENSORS])
+        return launch.attention(q, k, v, False, cleared, pattern.tensors(), *pattern.settings())[0]
+    tensors = (*inputs, *pattern.tensors())
     if torch.compiler.is_compiling():  # it cannot trace a Function that is given one tensor twice
         tensors = tuple(None if x is None else x.view_as(x) for x in tensors)
-    return _Attention.apply(q.shape[1], pattern[TENSORS:], *tensors)
+    return _Attention.apply(q.shape[1], pattern.settings(), *tensors)
 
 
 class _Attention(torch.autograd.Function):

@@ -42,7 +42,7 @@ def fits_tma(x: Tensor) -> bool:
 
 
 def tma_geometry(x: Tensor, rows: int) -> tuple[list[int], list[int], list[int]]:
-    """The shape, strides and block of a descriptor for tiles of one head. TMA checks even strides that it never uses."""
+    """The shape, strides and block of a descriptor for tiles of one head. TMA also checks unused strides."""
     shape = list(shape_of(x))
     strides = [stride if size > 1 else 16 for size, stride in zip(shape, strides_of(x), strict=True)]
     return shape, strides, [1, 1, rows, max(runtime.power_of_two(shape[3]), 16)]
@@ -59,6 +59,10 @@ class Operands:
         if pattern.query_starts is not None:
             self.sequences = pattern.query_starts.shape[0]
             self.longest, self.longest_keys = pattern.longest, pattern.longest_keys
+        self.additive, self.positional = (
+            is_additive(pattern.mask),
+            pattern.slopes is not None or pattern.table is not None,
+        )
         self.scoring = self._scoring(spans)
         self.shared = (
             *map(runtime.dense, (pattern.query_starts, pattern.query_lengths, pattern.key_starts, pattern.key_lengths)),
@@ -66,7 +70,9 @@ class Operands:
         )  # fmt: skip
 
     def plan(self, which: plans.Pass) -> plans.Plan:
-        return plans.plan(which, max(self.size, self.value_size), self.q.itemsize, self.gpu)
+        matrix = self.scoring.mask_query_stride is not None and self.scoring.mask_key_stride is not None
+        elaborate = self.positional or self.additive or matrix or self.pattern.seed is not None
+        return plans.plan(which, max(self.size, self.value_size), self.q.itemsize, elaborate, self.gpu)
 
     def options(self, plan: plans.Plan, *others: Tensor) -> dict[str, Any]:
         """The launch's keywords. `others` are its further inputs whose strides we did not choose."""
@@ -74,8 +80,7 @@ class Operands:
         if (self.size | self.value_size) % 16:
             strides = (stride for x in (self.q, self.k, self.v, *others) for stride in strides_of(x)[:3])
             unit = math.gcd(8, self.size, self.value_size, *strides)
-        masked, additive = pattern.mask is not None, is_additive(pattern.mask)
-        positional = pattern.slopes is not None or pattern.table is not None
+        masked, additive, positional = pattern.mask is not None, self.additive, self.positional
         form = plans.form(
             self.heads, self.heads // max(self.key_heads, 1), self.size, self.value_size,
             None if pattern.pages is None else self.key_rows, unit, runtime.dot_precision(self.q.dtype),

@@ -21,11 +21,12 @@ class Plan(NamedTuple):
 
 
 @functools.cache
-def plan(which: Pass, size: int, itemsize: int, gpu: runtime.Hardware) -> Plan:
+def plan(which: Pass, size: int, itemsize: int, elaborate: bool, gpu: runtime.Hardware) -> Plan:
+    """`elaborate` says that scores get a bias, a matrix for a mask, or dropout, which take registers."""
     block, hopper = max(runtime.power_of_two(size), 16), gpu.capability == 90
     if itemsize == 4:  # exact fp32 products run on the ordinary cores, with both operands in registers
-        tile = 32 if block <= 64 and which == "forward" else 16
-        return Plan(tile, 16, warps=4 if block <= 32 else 8, stages=2 if block <= 128 else 1)
+        tile = 32 if block <= 64 else 16
+        return Plan(tile, tile if which == "bias" else 16, 4 if block <= 32 else 8, stages=2 if block <= 128 else 1)
     if which == "bias":
         return Plan(64, 64, warps=4, stages=1) if block <= 64 else Plan(32, 32, warps=4, stages=1)
     if which == "forward":
@@ -33,12 +34,13 @@ def plan(which: Pass, size: int, itemsize: int, gpu: runtime.Hardware) -> Plan:
             return Plan(64, 32, warps=8, stages=2)
         if block == 128:
             return Plan(64, 64, warps=4, stages=3 if gpu.roomy else 2, tma=hopper)
-        return Plan(64, 64, warps=4, stages=3)
+        return Plan(64, 64, warps=4, stages=3, registers=128 if hopper and not elaborate else None)
     if block == 256:
         return Plan(32, 32, warps=8, stages=1)
     if block == 128 and not hopper:
         return Plan(64, 32, warps=8, stages=2)
-    return Plan(64, 64, warps=4, stages=2, tma=hopper and block >= 64)
+    step = 32 if elaborate and (which == "keys" or not hopper) else 64
+    return Plan(64, step, warps=4, stages=2, tma=hopper and block >= 64)
 
 
 @dataclass(frozen=True, eq=False)

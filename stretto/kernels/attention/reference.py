@@ -1,7 +1,7 @@
 """Attention over dense, padded, packed and paged sequences, in plain torch."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -50,6 +50,12 @@ class Pattern(NamedTuple):
     longest: int = 0  # these two bound the lengths of packed sequences
     longest_keys: int = 0
 
+    def tensors(self) -> tuple[Any, ...]:
+        return self[:TENSORS]
+
+    def settings(self) -> tuple[Any, ...]:
+        return self[TENSORS:]
+
 
 TENSORS = Pattern._fields.index("scale")  # the fields before it are the tensors
 
@@ -93,7 +99,9 @@ def _batched(q: Tensor, k: Tensor, v: Tensor, pattern: Pattern) -> Tensor:
     if any(extra is not None for extra in extras) or (pattern.causal and not own_flag):
         q, k, v, mask = _spelled_out(q, k, v, mask, pattern)
     causal, grouped = pattern.causal and mask is None, bool(q.shape[1] != k.shape[1])
-    return F.scaled_dot_product_attention(q, k, v, mask, pattern.dropout, causal, scale=pattern.scale, enable_gqa=grouped)
+    return F.scaled_dot_product_attention(
+        q, k, v, mask, pattern.dropout, causal, scale=pattern.scale, enable_gqa=grouped
+    )
 
 
 def _spelled_out(
