@@ -16,6 +16,9 @@ R = TypeVar("R")
 LOG2_E = 1.4426950408889634
 _library = torch.library.Library("stretto", "FRAGMENT")
 _interpreter_lock = threading.Lock()  # the interpreter keeps the running program's index in a global
+# The versions whose JITFunction.run the short launch has been checked against. Others launch in the ordinary way.
+SHORT_LAUNCH = triton.__version__.startswith(("3.6.", "3.8."))
+_compiled: dict[tuple[Any, ...], Any] = {}
 
 
 @dataclass(frozen=True)
@@ -66,9 +69,51 @@ def dense(vector: Tensor | None) -> Tensor | None:
 
 def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, *args: Any, **options: Any) -> None:
     """Run a kernel on the device of its first argument, which need not be the current one."""
-    if 0 not in grid:
-        with torch.cuda.device(first.device) if first.is_cuda else _interpreter_lock:
+    if 0 in grid:
+        return
+    if not first.is_cuda:
+        with _interpreter_lock:
             kernel[grid](first, *args, **options)
+    elif (device := first.get_device()) == torch.cuda.current_device():
+        launch_on_current_device(kernel, grid, device, (first, *args), options)
+    else:
+        with torch.cuda.device(device):
+            kernel[grid](first, *args, **options)
+
+
+def launch_on_current_device(
+    kernel: Any, grid: tuple[int, ...], device: int, args: tuple[Any, ...], options: dict[str, Any]
+) -> None:
+    """`kernel[grid](*args, **options)`, with less host time for a launch like an earlier one.
+
+    Triton's own binder says what the arguments specialise to, and the key holds all that Triton's own key does.
+    What is skipped is the metadata for hooks, the key's text, and a check that no global constant has changed.
+    """
+    knobs = triton.knobs.runtime
+    if not (SHORT_LAUNCH and isinstance(kernel, triton.JITFunction)) or _is_observed(kernel, knobs):
+        kernel[grid](*args, **options)
+        return
+    bound, specialization, rest = kernel.device_caches[device][-1](*args, **options)
+    key = (kernel.fn, device, *specialization, *rest.items())
+    compiled = _compiled.get(key)
+    if compiled is None:
+        _compiled[key] = kernel[grid](*args, **options)
+        return
+    x, y, z = (*grid, 1, 1)[:3]
+    stream = triton.runtime.driver.active.get_current_stream(device)
+    compiled.run(x, y, z, stream, compiled.function, compiled.packed_metadata, None, None, None, *bound.values())
+
+
+def _is_observed(kernel: Any, knobs: Any) -> bool:
+    """Whether a profiler or a debugger is at work. They change what Triton compiles, or watch its launches."""
+    return bool(
+        kernel.pre_run_hooks
+        or getattr(knobs.launch_enter_hook, "calls", True)
+        or getattr(knobs.launch_exit_hook, "calls", True)
+        or knobs.debug
+        or knobs.add_stages_inspection_hook
+        or triton.knobs.compilation.instrumentation_mode
+    )
 
 
 def register(fake: Callable[..., Any], mutates: tuple[str, ...] = ()) -> Callable[[Callable[P, R]], Callable[P, R]]:
