@@ -1,11 +1,16 @@
+import dataclasses
 import math
 
+import pytest
 import torch
 
+from stretto.kernels import runtime
 from stretto.kernels.norm import Norm
 from stretto.kernels.rotary import Rotation, rotate_and_store
-from tests.kernels.levels import Levels, fixed_dtype
+from tests.kernels.compiler import GPUS
+from tests.kernels.levels import Levels, Maker, fixed_dtype
 from tests.kernels.test_norm import define_norm
+from tests.kernels.training import Training
 
 
 def make_rotation(make, size, positions, rotary=True, head_norm=False):
@@ -36,9 +41,7 @@ def written(cache):
 
 class TestRotary(Levels):
     cases = {
-        "rotary": dict(tokens=5, heads=(9, 3), size=8),
         "head-norm": dict(tokens=3, heads=(2, 1), size=24, head_norm=True, cached=True, layout="sliced"),
-        "head-norm-alone": dict(tokens=2, heads=(2, 2), size=7, head_norm=True, rotary=False),
         "store-alone": dict(tokens=17, heads=(3, 3), size=7, rotary=False, cached=True, layout="transposed"),
         "many-heads": dict(tokens=2, heads=(40, 5), size=128, cached=True),
         "no-tokens": dict(tokens=0, heads=(2, 1), size=8, cached=True),
@@ -66,3 +69,42 @@ class TestRotary(Levels):
             if slot >= 0:
                 keys[slot // 16, :, slot % 16], values[slot // 16, :, slot % 16] = k[token], v[token]
         return q, k, v, *written([keys, values])
+
+
+class TestRotaryGradients(TestRotary):
+    trains = True
+    cases = {
+        "rotary": dict(tokens=5, heads=(9, 3), size=8, layout="transposed"),
+        "many-heads": dict(tokens=2, heads=(40, 5), size=24, head_norm=True, layout="sliced"),
+        "head-norm-alone": dict(tokens=2, heads=(2, 2), size=7, head_norm=True, rotary=False),
+        "no-tokens": dict(tokens=0, heads=(2, 1), size=8, head_norm=True),
+    }
+    model_cases = {"qwen3": dict(tokens=1100, heads=(16, 8), size=128, head_norm=True)}
+
+    def results(self, function, inputs):
+        if (table := inputs["rotation"].table) is not None:
+            fixed_dtype(table)  # a copy has lost the mark
+        return super().results(function, inputs)
+
+
+class TestRotaryTraining(Training):
+    def tensors(self, make, rows):
+        self.table = make_rotation(make, 8, 33).table
+        return make(rows, 4, 8, layout="transposed"), make(8), make(8)
+
+    def function(self, qkv, query_gain, key_gain):
+        positions = torch.arange(len(qkv), dtype=torch.int32, device=qkv.device)
+        return rotate_and_store(qkv, 2, positions, Rotation(self.table, query_gain, key_gain, 1e-6))
+
+
+def test_programs_that_take_several_turns(device, monkeypatch):
+    monkeypatch.setattr(runtime, "hardware", lambda _: dataclasses.replace(GPUS[86], multiprocessors=1))
+    levels = TestRotaryGradients()
+    levels.check(levels.inputs(Maker(torch.float32, device), 19, (3, 1), 8, head_norm=True))
+
+
+def test_a_cache_with_a_gradient_is_not_the_kernels(device):
+    inputs = TestRotary().make_inputs("head-norm", torch.float32, device)
+    inputs["qkv"].requires_grad_()
+    with pytest.raises(RuntimeError, match="rotary cannot run: the kernel has no backward pass"):
+        rotate_and_store(**inputs)

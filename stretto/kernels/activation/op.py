@@ -8,7 +8,7 @@ from stretto.kernels.activation import reference
 from stretto.kernels.autograd import first_order, needs_gradient
 from stretto.kernels.checks import expect
 from stretto.kernels.dropout import check_dropout, draw_seed
-from stretto.kernels.norm.op import as_rows
+from stretto.kernels.operands import as_rows
 
 if backend.HAS_TRITON:
     from stretto.kernels.activation import launch

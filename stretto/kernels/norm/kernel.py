@@ -113,7 +113,8 @@ def norm_backward_kernel(
     first_column = 0 if STATISTICS is None else tl.program_id(0).to(tl.int64) * BLOCK
     column = first_column + tl.arange(0, BLOCK)[None, :].to(tl.int64)
     in_width = column < WIDTH
-    gain, _ = load_affine(GAIN, None, column, in_width)
+    # Loaded as a whole tile. As one short row, it would lay the loop out with every thread repeating its neighbours.
+    gain, _ = load_affine(GAIN, None, tl.broadcast_to(column, (ROWS, BLOCK)), in_width)
     seed = load_seed(SEED)
     dgain = tl.zeros((ROWS, BLOCK), tl.float32)
     dbias = tl.zeros((ROWS, BLOCK), tl.float32)

@@ -37,11 +37,11 @@ def plan(width: int, fused: bool) -> Plan:
 def backward_plan(width: int, bytes_read: int, fused: bool, gpu: runtime.Hardware) -> Plan:
     """As many programs as are resident at once, each with its next two tiles on their way through shared memory.
 
-    `bytes_read` is for each element. A thread has the registers for 32 aligned elements of a plain 16-bit norm, or
-    else for 16.
+    `bytes_read` is for each element. A thread has the registers for 32 elements of a plain 16-bit norm with
+    long, aligned rows, or else for 16.
     """
     block = _block(width, 4096 if fused else 8192)
-    each = 32 if bytes_read <= 4 and not fused and width <= block and width % 16 == 0 else 16
+    each = 32 if bytes_read <= 4 and not fused and 512 <= width <= block and width % 16 == 0 else 16
     rows = max(64 * each // block, 2 if each == 32 and block <= 4096 else 1)
     resident = (4096 if fused else 8192) // (rows * block)
     stages = min(1 + (gpu.shared_memory - 8192) // (resident * rows * block * bytes_read), 3)

@@ -9,6 +9,7 @@ from stretto.kernels.checks import expect
 from stretto.kernels.dropout import check_dropout, draw_seed
 from stretto.kernels.norm import reference
 from stretto.kernels.norm.reference import Norm
+from stretto.kernels.operands import as_rows, dtype_limit, spread
 
 if backend.HAS_TRITON:
     from stretto.kernels.norm import launch
@@ -66,18 +67,6 @@ def check_norm(norm: Norm, width: int) -> None:
     expect("the norm's bias", norm.bias, (width,))
 
 
-def dtype_limit(*dtypes: torch.dtype | None) -> backend.Path | None:
-    for dtype in dtypes:
-        if dtype is not None and dtype not in backend.KERNEL_DTYPES:
-            return backend.Path.DTYPE
-    return None
-
-
-def as_rows(x: Tensor) -> Tensor:
-    """x as [rows, width]. A matrix is returned as it is, since even a view costs host time."""
-    return x if x.ndim == 2 else x.flatten(0, -2) if x.ndim > 2 else x[None]
-
-
 class _Normalize(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -100,7 +89,7 @@ class _Normalize(torch.autograd.Function):
         eps, centered = ctx.settings
         summed = [ctx.needs_input_grad[1], ctx.needs_input_grad[2], False]
         sums, dx = launch.norm_backward(x, x.dtype, None, summed, dy, None, None, gain, eps, centered, None, 0.0)
-        dgain, dbias, _ = _spread(sums, summed)
+        dgain, dbias, _ = spread(sums, summed)
         return dx, dgain, dbias, None, None, None
 
 
@@ -140,10 +129,5 @@ class _AddAndNormalize(torch.autograd.Function):
         sums, *gradients = launch.norm_backward(
             total, dtype, residual_dtype, summed, dy, dy_copy, dtotal, gain, eps, centered, seed, dropout
         )
-        dgain, dbias, dx_bias = _spread(sums, summed)
+        dgain, dbias, dx_bias = spread(sums, summed)
         return gradients[0], gradients[-1], dgain, dbias, *[None] * 5, dx_bias, None, None
-
-
-def _spread(sums: Tensor, summed: list[bool]) -> list[Tensor | None]:
-    """Give each summed vector its row. Autograd casts it to the vector's dtype."""
-    return [sums[sum(summed[:index])] if wanted else None for index, wanted in enumerate(summed)]

@@ -1,7 +1,10 @@
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from stretto.kernels import backend
+from stretto.kernels.autograd import first_order, needs_gradient
 from stretto.kernels.checks import expect
 from stretto.kernels.rotary import reference
 from stretto.kernels.rotary.reference import Rotation
@@ -23,21 +26,27 @@ def rotate_and_store(
 
     Given a cache's `keys` and `values`, [pages, kv heads, page size, size], it also writes each token's k and v
     to its slot: its page times the page size, plus its row in the page. A slot of -1 writes nothing.
+    Without a cache, qkv and the gains have gradients.
     """
     kv_heads = check_projection(qkv, heads, rotation, keys, values)
     expect("positions", positions, qkv.shape[:1], torch.int32)
     expect("slots", slots, qkv.shape[:1], torch.int32)
     if (keys is None) != (slots is None):
         raise ValueError("A cache and its slots must be given together")
-    qk, v = qkv[:, : heads + kv_heads], qkv[:, heads + kv_heads :]
     rotates = not rotation.is_identity
     if rotates or keys is not None:
-        if backend.use_kernel("rotary", qkv, positions, *rotation[:3], keys, values, slots):
-            rotated = launch.rotate_and_store(qkv, heads, rotates, positions, *rotation, keys, values, slots)
+        trains = keys is None and not needs_gradient(rotation.table)
+        if not backend.use_kernel("rotary", qkv, positions, *rotation[:3], keys, values, slots, trains=trains):
+            qk = reference.rotate_and_store(qkv, heads, positions, rotation, keys, values, slots)
+            q, k = qk.split([heads, kv_heads], 1)
+        elif needs_gradient(qkv, rotation.query_gain, rotation.key_gain):
+            return _Rotate.apply(qkv, heads, positions, *rotation)
         else:
-            rotated = reference.rotate_and_store(qkv, heads, positions, rotation, keys, values, slots)
-        qk = rotated if rotates else qk
-    return qk[:, :heads], qk[:, heads:], v
+            q, k = launch.rotate_and_store(qkv, heads, rotates, positions, *rotation, keys, values, slots)
+        if rotates:
+            return q, k, qkv[:, heads + kv_heads :]
+    q, k, v = qkv.split([heads, kv_heads, kv_heads], 1)  # unlike slices, its backward is one concatenation
+    return q, k, v
 
 
 def check_projection(qkv: Tensor, heads: int, rotation: Rotation, keys: Tensor | None, values: Tensor | None) -> int:
@@ -59,3 +68,31 @@ def check_projection(qkv: Tensor, heads: int, rotation: Rotation, keys: Tensor |
         if not (keys.is_contiguous() and values.is_contiguous()):
             raise RuntimeError("A cache's keys and values must be contiguous")
     return kv_heads
+
+
+class _Rotate(torch.autograd.Function):
+    """v passes through too, so that backward writes one gradient for qkv and autograd has nothing to add up."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        qkv: Tensor,
+        heads: int,
+        positions: Tensor,
+        table: Tensor | None,
+        query_gain: Tensor | None,
+        key_gain: Tensor | None,
+        eps: float,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        ctx.save_for_backward(None if query_gain is None else qkv, positions, table, query_gain, key_gain)
+        ctx.eps = eps
+        q, k = launch.rotate_and_store(qkv, heads, True, positions, table, query_gain, key_gain, eps, None, None, None)
+        return q, k, qkv[:, heads + k.shape[1] :]
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, dq: Tensor, dk: Tensor, dv: Tensor) -> tuple[Tensor | None, ...]:
+        qkv, positions, table, query_gain, key_gain = ctx.saved_tensors
+        gradients = launch.rotate_backward(dq, dk, dv, qkv, positions, table, query_gain, key_gain, ctx.eps)
+        dquery_gain, dkey_gain = (None, None) if qkv is None else gradients[1].unbind()
+        return gradients[0], None, None, None, dquery_gain, dkey_gain, None
