@@ -5,11 +5,14 @@ from stretto.kernels.backend import Path
 # Each op, with the limits of its own that hand a call over to torch.
 OPS: dict[str, tuple[Path, ...]] = {
     "embedding": (),
-    "norm": (Path.WIDE_ROW,),
+    "norm": (),
     "linear": (Path.CUBLAS,),
     "activation": (),
     "rotary": (),
     "attention": (Path.WIDE_HEAD,),
     "paged_attention": (Path.WIDE_HEAD,),
+    "cross_entropy": (),
+    "conv1d": (),
+    "recurrent": (),
     "sampling": (),
 }

@@ -33,7 +33,7 @@ class Path(StrEnum):
     DTYPE = "reference: the kernels take float32, float16 and bfloat16"
     GRADIENT = "reference: the kernel has no backward pass, and a gradient is required"
     WIDE_HEAD = "reference: the attention kernels take head sizes up to 256"
-    WIDE_ROW = "reference: the norm kernel takes rows of up to 32,768 elements"
+    TRANSFORM = "reference: the kernels have no rules for forward-mode derivatives or torch.func"
 
 
 class Call(NamedTuple):
@@ -81,11 +81,16 @@ def use_kernel(op: str, x: Tensor, *others: Tensor | None, limit: Path | None = 
     path = path_for(x.device, x.dtype)
     if path is Path.TRITON:
         path = limit or (Path.GRADIENT if not trains and needs_gradient(*tensors) else path)
-    if path.startswith("reference") and _backend() == "triton":
-        raise RuntimeError(f"STRETTO_BACKEND=triton, but {op} cannot run: {path.removeprefix('reference: ')}")
+        path = Path.TRANSFORM if _is_transformed() else path
+    if path.value.startswith("reference") and _backend() == "triton":
+        raise RuntimeError(f"STRETTO_BACKEND=triton, but {op} cannot run: {path.value.removeprefix('reference: ')}")
     if not torch.compiler.is_compiling() and (calls := _recording.get()) is not None:
         calls.append(Call(op, path))
     return path is Path.TRITON
+
+
+def _is_transformed() -> bool:
+    return torch.autograd.forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
 
 
 def _backend() -> str:

@@ -68,6 +68,8 @@ def copied(inputs, dtype=None):
     """A copy of nested inputs, with those of the dtype under test in `dtype`."""
 
     def copy(x):
+        if hasattr(x, "fixed"):
+            return fixed_dtype(x.clone())
         return x.to(dtype, copy=True) if dtype and is_tested(x) else x.clone()
 
     return tree_map_only(torch.Tensor, copy, inputs)

@@ -31,6 +31,14 @@ def test_the_forced_backend_raises_where_no_kernel_can_run(device):
         normalize(torch.ones(2, 3, dtype=torch.float64, device=device), BARE)
 
 
+def test_forward_mode_tangents_are_never_dropped(device):
+    x = torch.randn(2, 3, device=device)
+    with torch.autograd.forward_ad.dual_level(), pytest.raises(RuntimeError, match="forward-mode"):
+        normalize(torch.autograd.forward_ad.make_dual(x, x), BARE)
+    with pytest.raises(RuntimeError, match="forward-mode"):
+        torch.func.vmap(lambda row: normalize(row, BARE))(x)
+
+
 def test_an_unknown_backend_is_refused(monkeypatch):
     monkeypatch.setenv("STRETTO_BACKEND", "cuda")
     with pytest.raises(ValueError, match="must be auto, triton or reference"):
