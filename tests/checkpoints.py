@@ -3,6 +3,7 @@
 import functools
 import json
 import shutil
+from string import ascii_lowercase as LETTERS
 
 import pytest
 import tokenizers
@@ -44,6 +45,53 @@ VARIANTS = ARCHITECTURES | {
     "llama-yarn-tuned": _LLAMA | dict(rope_parameters=_YARN | dict(mscale=2.0, mscale_all_dim=1.0, truncate=False)),
 }
 
+_T5 = dict(
+    model_type="t5",
+    d_model=24,
+    d_kv=8,
+    num_heads=2,
+    d_ff=40,
+    num_layers=2,
+    relative_attention_num_buckets=8,
+    relative_attention_max_distance=12,
+    decoder_start_token_id=1,
+)
+_BART = dict(
+    model_type="bart", d_model=24, encoder_attention_heads=2, decoder_attention_heads=3, encoder_layers=1,
+    decoder_layers=2, encoder_ffn_dim=40, decoder_ffn_dim=28, max_position_embeddings=CONTEXT, scale_embedding=True,
+    forced_eos_token_id=None,
+)  # fmt: skip
+ENCODER_DECODERS = {
+    "t5": _T5,
+    "flan-t5": _T5 | dict(feed_forward_proj="gated-gelu", tie_word_embeddings=False, num_decoder_layers=1),
+    "bart": _BART,
+}
+
+_BERT = dict(
+    hidden_size=24, num_attention_heads=3, num_hidden_layers=2, intermediate_size=40, max_position_embeddings=42
+)
+_BODIES = {
+    "bert": _BERT,
+    "roberta": _BERT | dict(type_vocab_size=1, layer_norm_eps=1e-5),
+    "xlm-roberta": _BERT,
+    "distilbert": dict(dim=24, n_heads=3, n_layers=2, hidden_dim=40, max_position_embeddings=42),
+    "albert": _BERT | dict(embedding_size=8, num_hidden_layers=4, num_hidden_groups=2),
+}
+_HEADS = {"body": "", "mask": "ForMaskedLM", "classes": "ForSequenceClassification", "tags": "ForTokenClassification"}
+_LABELS = dict(id2label=dict(enumerate(["O", "B-PER", "I-PER", "B-LOC", "I-LOC"])))
+_VIT = _BERT | dict(model_type="vit", image_size=12, patch_size=4)
+ENCODERS = {
+    f"{family}-{head}": body | _LABELS | dict(model_type=family, auto=auto)
+    for family, body in _BODIES.items()
+    for head, auto in _HEADS.items()
+} | {
+    "bert-scorer": _BERT | dict(model_type="bert", auto="ForSequenceClassification", num_labels=1),
+    "vit-body": _VIT | dict(auto="", qkv_bias=False),
+    "vit-classes": _VIT | _LABELS | dict(auto="ForImageClassification"),
+}
+_EVERY_VARIANT = VARIANTS | ENCODERS | {name: x | dict(auto="ForSeq2SeqLM") for name, x in ENCODER_DECODERS.items()}
+WORD_PIECES = ["[UNK]", "[PAD]", "[CLS]", "[SEP]", "[MASK]", *LETTERS, *(f"##{x}" for x in LETTERS), "the", "fox", ","]
+
 
 def byte_level_tokenizer():
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
@@ -76,8 +124,13 @@ def peer_model(variant):
 
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(0)
-        settings = VARIANTS[variant] | dict(vocab_size=VOCABULARY, bos_token_id=None, eos_token_id=None)
-        model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**settings)).eval()
+        settings = dict(vocab_size=VOCABULARY, bos_token_id=None, eos_token_id=None) | _EVERY_VARIANT[variant]
+        auto = getattr(transformers, f"AutoModel{settings.pop('auto', 'ForCausalLM')}")
+        model = auto.from_config(transformers.AutoConfig.for_model(**settings)).eval()
+        if variant == "flan-t5":  # transformers ties every new T5, but Flan's published head is its own
+            model.lm_head.weight = torch.nn.Parameter(torch.zeros_like(model.lm_head.weight))
+        if variant == "bart":
+            model.final_logits_bias.normal_(std=0.2)
         for parameter in model.parameters():
             parameter.add_(torch.randn_like(parameter) * 0.2)
     return model
@@ -86,7 +139,9 @@ def peer_model(variant):
 def peer_tokens(model, prompt, count, **options):
     ids = torch.tensor([prompt])
     options = dict(max_new_tokens=count, do_sample=False, pad_token_id=0) | options
-    return model.generate(ids, attention_mask=torch.ones_like(ids), **options)[0, len(prompt) :].tolist()
+    return model.generate(ids, attention_mask=torch.ones_like(ids), **options)[
+        0, 1 if model.config.is_encoder_decoder else len(prompt) :
+    ].tolist()
 
 
 def random_prompts(*lengths):
@@ -107,6 +162,9 @@ def checkpoint(tmp_path_factory):
     def write(variant="llama"):
         folder = tmp_path_factory.mktemp(variant)
         peer_model(variant).save_pretrained(folder)
+        if variant in ENCODERS:
+            (folder / "vocab.txt").write_text("".join(f"{piece}\n" for piece in WORD_PIECES))
+            return folder
         byte_level_tokenizer().save(str(folder / "tokenizer.json"))
         (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": CHAT_TEMPLATE}))
         return folder

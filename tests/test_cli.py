@@ -1,7 +1,10 @@
+import dataclasses
+import functools
 import io
 import json
 import sys
 
+import numpy as np
 import pytest
 
 import stretto
@@ -49,6 +52,57 @@ def test_chat_keeps_the_conversation(run, checkpoint):
         messages.append({"role": "assistant", "content": engine.chat(messages, max_new_tokens=5).text})
         expected += messages[-1]["content"] + "\n"
     assert (code, out) == (0, expected)
+
+
+def test_any_option_can_be_given_as_json(run, checkpoint):
+    options = ["--option", "early_stopping=true", "--option", 'logit_bias={"70": 100}']
+    code, out, _ = run("generate", checkpoint(), "the", "--num-beams", 2, "--max-new-tokens", 2, *options)
+    assert (code, out) == (0, stretto.Engine(checkpoint()).tokenizer.decode([70, 70]) + "\n")
+
+
+LINES = ["the fox", "", "a\u2028b \x0c", "the end"]
+
+
+@pytest.mark.parametrize(
+    ("start", "newline", "end"), [("", "\n", "\n"), ("\ufeff", "\r\n", "")], ids=["clean", "windows"]
+)
+def test_embed_gives_one_row_a_line(start, newline, end, run, checkpoint, tmp_path, monkeypatch):
+    monkeypatch.setattr(cli.encoding, "BLOCK_LINES", 3)
+    saved, folder = (start + newline.join(LINES) + end).encode(), checkpoint("bert-body")
+    (tmp_path / "in.txt").write_bytes(saved)
+    expected = stretto.Engine(folder, dtype="float32").embed(LINES)
+    run = functools.partial(run, "embed", folder, "--dtype", "float32")
+    assert run("--input", tmp_path / "in.txt", "--output", tmp_path / "out.npy")[:2] == (0, "")
+    np.testing.assert_allclose(np.load(tmp_path / "out.npy"), expected, atol=1e-5)
+    for out in (run(stdin=saved)[1], run(*LINES)[1]):
+        rows = [json.loads(line)["embedding"] for line in out.splitlines()]
+        np.testing.assert_allclose(rows, expected, atol=1e-5)
+
+
+def test_a_bad_line_is_named_and_loses_nothing(run, checkpoint, tmp_path, monkeypatch):
+    monkeypatch.setattr(cli.encoding, "BLOCK_LINES", 2)
+    output, lines = tmp_path / "out.npy", b"a\nb\nc\n" + b"d " * 50
+    output.write_text("an earlier result")
+    code, _, err = run("embed", checkpoint("bert-body"), "--output", output, stdin=lines)
+    assert code.startswith("Error: Line 4 has 52 tokens, but the limit is 42")
+    assert output.read_text() == "an earlier result"
+    assert "out.partial.npy" in err
+    assert np.load(tmp_path / "out.partial.npy").shape == (3, 24)
+    assert run("embed", checkpoint("bert-body"), "--output", output, "--truncate", stdin=lines)[0] == 0
+    assert np.load(output).shape == (4, 24)
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "cp1252"])
+def test_a_file_that_is_not_utf_8_is_refused(encoding, run, checkpoint):
+    assert "is not UTF-8" in run("embed", checkpoint("bert-body"), stdin="naïve\n".encode(encoding))[0]
+
+
+def test_classify_texts_and_pairs(run, checkpoint):
+    engine = stretto.Engine(checkpoint("bert-classes"))
+    for flags, value in (([], "the\tfox"), (["--pairs"], ("the", "fox"))):
+        code, out, _ = run("classify", checkpoint("bert-classes"), "--top-k", 2, *flags, stdin=b"the\tfox\n")
+        best = [dataclasses.asdict(prediction) for prediction in engine.classify(value, top_k=2)]
+        assert (code, json.loads(out)) == (0, {"label": best[0]["label"], "score": best[0]["score"], "labels": best})
 
 
 def test_info_names_the_path_of_every_op(run):

@@ -2,9 +2,7 @@
 
 import contextlib
 import copy
-import hashlib
 import os
-import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -14,32 +12,35 @@ import rich.progress
 import torch
 
 from stretto.engine.chat import Message
+from stretto.engine.encoding.encoder import Encoder
+from stretto.engine.encoding.results import Ranked
+from stretto.engine.encoding.texts import is_pair
 from stretto.engine.generation import Generation
-from stretto.engine.loop import Loop
-from stretto.engine.options import Options, read_generation_config, resolve_options
-from stretto.engine.prompts import Prompt, PromptEncoder, split_prompts
-from stretto.engine.requests import Request
-from stretto.engine.runner import Runner
-from stretto.engine.sizing import choose_limits
-from stretto.engine.text import TextStream
+from stretto.engine.generator import Generator
+from stretto.engine.limits import Limits
+from stretto.engine.options import check_number
+from stretto.engine.prompts import Prompt, require_tokenizer, split_inputs
+from stretto.engine.sizing import choose_limits, encoding_tokens
+from stretto.engine.text import find_tokenizer
 from stretto.errors import GenerationError
 from stretto.models.devices import DeviceLike, DtypeLike, resolve_device, resolve_dtype
 from stretto.models.loading import build
+from stretto.models.spec import Spec, Task
 from stretto.models.transformer import Transformer
 
 
 @dataclass(frozen=True)
 class Stats:
-    running: int
-    waiting: int
-    free_pages: int
-    total_pages: int
-    preemptions: int
-    reused_tokens: int  # prompt tokens that were found in the cache
+    running: int = 0
+    waiting: int = 0
+    free_pages: int = 0
+    total_pages: int = 0
+    preemptions: int = 0
+    reused_tokens: int = 0  # prompt tokens that were found in the cache
 
 
 class Engine:
-    """Generates text from a hub name, a folder or a model. Any number of threads may call it, and share its batches."""
+    """Runs a hub name, a folder or a model. Any number of threads may call it. A list in gives a list out, in order."""
 
     @torch.inference_mode(False)  # the engine's buffers are written in and out of inference mode
     def __init__(
@@ -59,34 +60,40 @@ class Engine:
         if isinstance(model, Transformer) and not random_weights:
             served = _placed(model, device, dtype)
         elif isinstance(model, str | os.PathLike):
-            served = build(model, device, dtype, for_generation=True, random_weights=random_weights)
+            served = build(model, device, dtype, for_serving=True, random_weights=random_weights)
         else:
             wanted = "a hub name or a folder" if random_weights else "a hub name, a folder or a model from stretto.load"
             raise TypeError(f"Engine takes {wanted}, not {type(model).__name__}")
-        if not served.spec.has_head:
-            raise ValueError("This model has no language-model head, so it cannot generate")
-        self.device, self.dtype = served.device, served.dtype
-        self.limits = choose_limits(served, max_context, max_batch_size, max_step_tokens, cache_tokens, page_size)
-        self._vocabulary = served.spec.vocabulary
-        self._defaults, self._eos_tokens = read_generation_config(served.folder)
-        self._prompts = PromptEncoder(served.folder, self._vocabulary, self.limits.context)
-        self._loop = Loop(Runner(served, self.limits, self._eos_tokens, cuda_graphs), borrowed_weights=served is model)
+        if max_context is not None:
+            check_number("max_context", max_context, int, 2, served.reader.spec.context)
+        self.device, self.dtype, self.tasks = served.device, served.dtype, _tasks(served.spec)
+        self.tokenizer = find_tokenizer(served.folder)
+        batch_tokens = encoding_tokens(self.device, max_step_tokens)
+        self._encoder: Encoder | None = Encoder(served, self.tokenizer, batch_tokens, max_context, cuda_graphs)
+        self._generator = None
+        if "generate" in self.tasks:
+            limits = choose_limits(served, max_context, max_batch_size, max_step_tokens, cache_tokens, page_size)
+            self._generator = Generator(served, self.tokenizer, limits, cuda_graphs, borrowed=served is model)
 
     @property
     def model(self) -> Transformer:
-        return self._loop.runner.model
+        return self._encoding("embed").runner.model
+
+    @property
+    def limits(self) -> Limits:
+        return self._generating.limits
 
     def generate(self, prompts: Prompt | Sequence[Prompt], *, progress: bool = False, **options: Any) -> Any:
         """A `Completion` for a prompt, or a list of them in order. With `n` above 1, each is a list of `n`.
 
         Every prompt is checked before any runs. `progress` shows a bar on stderr.
         """
-        batch, is_batch = split_prompts(prompts)
-        resolved = resolve_options(self._defaults, options, self._vocabulary)
+        batch, is_batch = split_inputs(prompts)
+        resolved = self._generating.resolve(options)
         results: list[Any] = []
         failure = None
         with contextlib.ExitStack() as cancel_on_exit:
-            generations = [cancel_on_exit.enter_context(each) for each in self._submit(batch, resolved, is_batch)]
+            generations = [cancel_on_exit.enter_context(x) for x in self._generating.submit(batch, resolved, is_batch)]
             if progress:
                 bar = rich.progress.track(generations, "Generating", console=rich.console.Console(stderr=True))
             for generation in bar if progress else generations:
@@ -104,14 +111,15 @@ class Engine:
 
     def submit(self, prompt: Prompt, **options: Any) -> Generation:
         """Queue one prompt and return at once. It advances whenever any thread waits for any result."""
-        resolved = resolve_options(self._defaults, options, self._vocabulary)
+        resolved = self._generating.resolve({"n": 1} | options)
         if resolved.n != 1:
             raise ValueError("submit and stream give one sequence. Use generate for n above 1")
-        return self._submit([prompt], resolved, numbered=False)[0]
+        return self._generating.submit([prompt], resolved, numbered=False)[0]
 
     def stream(self, prompt: Prompt, **options: Any) -> Generation:
         """An iterator of pieces of text, which join to exactly the text that `generate` gives."""
-        self._prompts.require_tokenizer("Streaming text")
+        self._require("generate")
+        require_tokenizer(self.tokenizer, "Streaming text")
         return self.submit(prompt, **options)
 
     def chat(
@@ -131,22 +139,66 @@ class Engine:
         self, messages: Sequence[Message], template_variables: Mapping[str, Any] | None = None
     ) -> list[int]:
         """The token ids that the checkpoint's chat template makes of a conversation, for `stream` or `submit`."""
-        return self._prompts.encode_chat(messages, template_variables or {})
+        return self._generating.prompts.encode_chat(messages, template_variables or {})
+
+    def embed(
+        self, texts: Any, truncate: bool = False, *, per_token: bool = False, layers: Sequence[int] | None = None
+    ) -> Any:
+        """A float32 array with a row for each text, pooled as the checkpoint's files say, or else by the mean.
+
+        `per_token` gives an array [tokens, width] for each text instead. `layers` takes these hidden states, side by
+        side, in place of the last: 0 is the embeddings and -1 the output.
+        """
+        batch, is_batch = split_inputs(texts)
+        results = self._encoding("embed").embed(batch, truncate, per_token, layers)
+        return results if is_batch else results[0]
+
+    def classify(self, inputs: Any, truncate: bool = False, *, top_k: int | None = None) -> Any:
+        """The `Prediction`s, best first, for a text, a tuple of two texts or an image, or for each of a list."""
+        one_pair = isinstance(inputs, tuple) and is_pair(inputs) and self.tokenizer is not None
+        batch, is_batch = ([inputs], False) if one_pair else split_inputs(inputs)
+        results = self._encoding("classify").classify(batch, truncate, top_k)
+        return results if is_batch else results[0]
+
+    def rerank(self, query: str, documents: Sequence[str], truncate: bool = False) -> list[Ranked]:
+        """The documents with their scores for the query, best first."""
+        return self._encoding("rerank").rerank(query, documents, truncate)
+
+    def fill_mask(self, texts: str | Sequence[str], *, top_k: int = 5) -> Any:
+        """The likeliest `Prediction`s for a text's [MASK]. A text with several gets a list for each."""
+        batch, is_batch = split_inputs(texts)
+        results = [
+            masks[0] if len(masks) == 1 else masks for masks in self._encoding("fill_mask").fill_mask(batch, top_k)
+        ]
+        return results if is_batch else results[0]
+
+    def tag(self, texts: str | Sequence[str]) -> Any:
+        """A text's `Tag`s: whole words, or runs of them that make one entity, with their character offsets."""
+        batch, is_batch = split_inputs(texts)
+        results = self._encoding("tag").tag(batch)
+        return results if is_batch else results[0]
 
     def warm_up(self) -> None:
-        """Compile every kernel and capture every graph now, so that no later request waits for one."""
-        with self._loop.paused():
-            self._loop.runner.warm_up()
+        """Compile the kernels and capture the graphs of the model's own task now, so that no request waits for one."""
+        if self._generator is None:
+            self._encoding("embed").runner.warm_up()
+            return
+        with self._generator.loop.paused():
+            self._generator.loop.runner.warm_up()
 
     def stats(self) -> Stats:
-        scheduler = self._loop.scheduler
+        if self._generator is None:
+            return Stats()
+        scheduler = self._generator.loop.scheduler
         running, pool = len(scheduler.running), scheduler.pool
-        waiting = self._loop.unfinished - running
+        waiting = self._generator.loop.unfinished - running
         return Stats(running, waiting, pool.free, pool.size, scheduler.preemptions, scheduler.reused_tokens)
 
     def close(self) -> None:
         """Fail the unfinished requests, and give back the cache, the graphs and the engine's own weights."""
-        self._loop.close()
+        self._encoder = None
+        if self._generator is not None:
+            self._generator.loop.close()
         if self.device.type == "cuda":
             torch.cuda.empty_cache()
 
@@ -156,28 +208,36 @@ class Engine:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _submit(self, prompts: Sequence[Any], options: Options, numbered: bool) -> list[Generation]:
-        tokenizer = self._prompts.require_tokenizer("A stop string") if options.stop else self._prompts.tokenizer
-        seed = secrets.randbits(64) if options.seed is None else options.seed
-        requests = []
-        for index, prompt in enumerate(prompts):
-            tokens = self._prompts.encode(prompt, f"Prompt {index}" if numbered else "The prompt")
-            limit = min(len(tokens) + options.most_new_tokens(len(tokens)), self.limits.context)
-            for sample in range(options.n):
-                # A given seed means the same for a prompt in a list as alone. Without one, every prompt differs.
-                key = f"{seed} {sample} {index if options.seed is None else ''}"
-                request = Request(
-                    list(tokens),
-                    limit,
-                    options,
-                    seed=int.from_bytes(hashlib.blake2b(key.encode(), digest_size=8).digest()),
-                    eos_tokens=frozenset() if options.ignore_eos else self._eos_tokens,
-                    text=TextStream(tokenizer, tokens, options.stop) if tokenizer else None,
-                    finish_reason="length" if limit == len(tokens) else None,
-                )
-                requests.append(request)
-        self._loop.submit(requests)
-        return [Generation(self._loop, request) for request in requests]
+    def _require(self, task: str) -> None:
+        if task not in self.tasks:
+            raise ValueError(f"This model has no head for {task}. It can: {', '.join(self.tasks)}")
+
+    @property
+    def _generating(self) -> Generator:
+        self._require("generate")
+        assert self._generator is not None
+        return self._generator
+
+    def _encoding(self, task: str) -> Encoder:
+        self._require(task)
+        if (encoder := self._encoder) is None:
+            raise RuntimeError("The engine is closed")
+        return encoder
+
+
+def _tasks(spec: Spec) -> tuple[str, ...]:
+    """The names of the methods that a model can serve."""
+    match spec.task:
+        case Task.NEXT_TOKEN:
+            return "generate", "embed"
+        case Task.MASKED_TOKEN:
+            return "fill_mask", "embed"
+        case Task.TOKEN_CLASS:
+            return "tag", "embed"
+        case Task.SEQUENCE_CLASS:
+            scores_pairs = spec.vocabulary and spec.head and len(spec.head.labels) <= 2
+            return ("classify", "rerank", "embed") if scores_pairs else ("classify", "embed")
+    return ("embed",)
 
 
 def _placed(model: Transformer, device: DeviceLike, dtype: DtypeLike) -> Transformer:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from stretto.engine.loop import Loop
-from stretto.engine.requests import FinishReason, Request
+from stretto.engine.requests import FinishReason, Output, Request
 
 
 @dataclass(frozen=True)
@@ -16,14 +16,18 @@ class Completion:
     prompt_tokens: int
     logprobs: list[float] | None = None  # one for each of token_ids
     top_logprobs: list[dict[int, float]] | None = None  # the likeliest token ids at each step, best first
+    score: float | None = None  # of a beam search: the sum of logprobs, divided by length ** length_penalty
 
 
 class Generation(Iterator[str]):
-    """A submitted request. Iterate for pieces of text, or call `result`. Dropping it cancels it."""
+    """A submitted request. Iterate for pieces of text, or call `result`. Dropping it cancels it.
 
-    def __init__(self, loop: Loop, request: Request) -> None:
-        self._loop, self._request = loop, request
-        self._pieces = request.text.pieces if request.text else []
+    A beam search has no text to give until it ends.
+    """
+
+    def __init__(self, loop: Loop, request: Request, output: Output) -> None:
+        self._loop, self._request, self._output = loop, request, output
+        self._pieces = output.text.pieces if output.text else []
         self._read = 0
 
     @property
@@ -33,7 +37,7 @@ class Generation(Iterator[str]):
     @property
     def token_ids(self) -> list[int]:
         """The new tokens so far."""
-        return self._request.tokens[self._request.prompt_length :]
+        return list(self._output.token_ids)
 
     def __next__(self) -> str:
         self._loop.run_until(lambda: self._read < len(self._pieces) or self.done)
@@ -46,24 +50,24 @@ class Generation(Iterator[str]):
 
     def wait(self, tokens: int) -> None:
         """Run until there are this many new tokens, or the request ends."""
-        request = self._request
-        self._loop.run_until(lambda: len(request.tokens) - request.prompt_length >= tokens or request.done)
+        self._loop.run_until(lambda: len(self._output.token_ids) >= tokens or self.done)
 
     def result(self) -> Completion:
         """Run to the end. Raises `GenerationError` if the request failed."""
-        request = self._request
+        request, output = self._request, self._output
         self._loop.run_until(lambda: request.done)
         if request.error is not None:
             raise request.error
-        assert request.finish_reason is not None
+        assert output.finish_reason is not None
         asked = request.options.logprobs is not None
         return Completion(
             "".join(self._pieces),
             self.token_ids,
-            request.finish_reason,
-            request.prompt_length,
-            logprobs=[sample.logprob for sample in request.samples] if asked else None,
-            top_logprobs=[sample.top_logprobs for sample in request.samples] if asked else None,
+            output.finish_reason,
+            len(request.source) or request.prompt_length,
+            logprobs=[sample.logprob for sample in output.samples] if asked else None,
+            top_logprobs=[sample.top_logprobs for sample in output.samples] if asked else None,
+            score=output.score,
         )
 
     def close(self) -> None:

@@ -1,64 +1,67 @@
-"""CUDA graphs of decoding steps, one for each bucket of batch size and context length."""
+"""CUDA graphs of a model's work, which last for as long as its weights stay where they are."""
 
-import bisect
 import functools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from stretto.engine.inputs import Shape
-from stretto.engine.limits import Limits
+from stretto.kernels import backend
+from stretto.kernels.attention.op import head_limit
+from stretto.models.transformer import Transformer
 
-SHORT_CONTEXT = 1024  # up to here a graph launches few attention programs, since more would find no keys
 _capture_lock = threading.Lock()  # engines share a capture stream
 
 
-def row_buckets(limits: Limits) -> list[int]:
-    rows = (1, 2, 4, 8, 16, 32, 48, *range(64, limits.batch_size, 32))
-    return [*(count for count in rows if count < limits.batch_size), limits.batch_size]
-
-
 class Graphs:
-    def __init__(self, limits: Limits, device: torch.device) -> None:
-        self._device = device
-        self._row_buckets = row_buckets(limits)
-        self._context_buckets = sorted({min(SHORT_CONTEXT, limits.context), limits.context})
-        self._pool: Any = None
-        self.replays: dict[Shape, Callable[[], Tensor]] = {}
-
-    def bucket(self, rows: int, context: int) -> Shape:
-        """The smallest captured shape that holds a decoding step."""
-        rows = self._row_buckets[bisect.bisect_left(self._row_buckets, rows)]
-        return Shape(
-            rows, rows, rows, rows, 1, self._context_buckets[bisect.bisect_left(self._context_buckets, context)]
+    def __init__(self, model: Transformer, wanted: bool) -> None:
+        self._model, self._device = model, model.device
+        self.on_kernels = backend.path_for(self._device, model.dtype) is backend.Path.TRITON
+        # The references read lengths on the host, so only work made of our kernels can be captured.
+        self.enabled = (
+            wanted and self._device.type == "cuda" and self.on_kernels and not head_limit(model.spec.body.head_size)
         )
+        self.replays: dict[Hashable, Callable[[], Tensor]] = {}
+        self._pool: Any = None
+        self._weights: list[Tensor] = []  # held, so that a graph never outlives the memory that it reads
+        self._versions: list[int] = []
+        self.notice_new_weights()
 
-    def buckets(self) -> list[Shape]:
-        """Largest first: the smaller graphs then fit in the memory that it leaves in their shared pool."""
-        return [self.bucket(rows, context) for rows in self._row_buckets[::-1] for context in self._context_buckets]
-
-    def capture(self, shape: Shape, step: Callable[[], Tensor]) -> None:
-        """Record `step`, which must have run once. A replay's result lasts until the next replay of any shape."""
-        graph = torch.cuda.CUDAGraph()
-        stream = _capture_stream(self._device)
-        with _capture_lock, torch.cuda.graph(graph, self._pool, stream, capture_error_mode="thread_local"):
-            result = step()
+    def capture(self, key: Hashable, work: Callable[[], Tensor]) -> None:
+        """Record `work`, which must have run once. A replay's result lasts until the next replay of any graph here."""
+        graph, stream = torch.cuda.CUDAGraph(), _capture_stream(self._device)
+        with _capture_lock:
+            # cuBLAS's workspace for the stream must lie in this pool, and serve no graph of another: it goes with them.
+            torch._C._cuda_clearCublasWorkspaces()
+            with torch.cuda.graph(graph, self._pool, stream, capture_error_mode="thread_local"):
+                result = work()
+            torch._C._cuda_clearCublasWorkspaces()
 
         def replay() -> Tensor:
             graph.replay()
             return result
 
-        self._pool, self.replays[shape] = graph.pool(), replay
+        self._pool, self.replays[key] = graph.pool(), replay
 
-    def clear(self) -> None:
-        self.replays.clear()
-        self._pool = None
+    def notice_new_weights(self) -> bool:
+        """Whether the weights have changed since the last call. If they have moved, the graphs are dropped."""
+        weights = [*self._model.parameters(), *self._model.buffers()]
+        versions = [weight._version for weight in weights]
+        moved = [weight.data_ptr() for weight in weights] != [weight.data_ptr() for weight in self._weights]
+        if moved:
+            self.synchronize()
+            self.replays.clear()
+            self._pool, self._weights = None, [weight.detach() for weight in weights]
+        changed, self._versions = moved or versions != self._versions, versions
+        return changed
+
+    def synchronize(self) -> None:
+        if self._device.type == "cuda":
+            torch.cuda.default_stream(self._device).synchronize()
 
 
 @functools.cache
 def _capture_stream(device: torch.device) -> torch.cuda.Stream:
-    """One for the process: cuBLAS keeps a workspace for every stream that it has ever run on."""
     return torch.cuda.Stream(device)

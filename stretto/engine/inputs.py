@@ -26,6 +26,7 @@ class Shape(NamedTuple):
     samples: int
     longest_chunk: int
     longest_context: int
+    histories: bool = False  # whether any row is a beam or bans n-grams
 
 
 class Fields(NamedTuple, Generic[T]):
@@ -37,15 +38,19 @@ class Fields(NamedTuple, Generic[T]):
     query_lengths: T  # [sequences]
     page_starts: T  # [sequences]
     key_lengths: T  # [sequences]
+    lineage_starts: T  # [sequences]
+    source_readers: T  # [sequences]: rows from this sequence's first on that read its source. A first beam has them all
+    source_starts: T  # [sequences]
+    source_lengths: T  # [sequences]
     sample_rows: T  # [samples]
     settings: T  # [samples, words]
-    pages: T  # every sequence's page list. It comes last, because its length is not part of the shape
+    pages: T  # every request's page lists. They come last, because their length is not part of the shape
 
 
 def buffer_size(limits: Limits) -> int:
     """Words that the largest step needs."""
-    tokens, sequences = max(limits.step_tokens, limits.batch_size), limits.batch_size
-    return sum(_sizes(Shape(tokens, sequences, 0, sequences, 0, 0))) + sequences * limits.pages_for(limits.context)
+    tokens, sequences = limits.step_tokens + limits.batch_size, limits.batch_size
+    return sum(_sizes(Shape(tokens, sequences, 0, sequences, 0, 0))) + 2 * sequences * limits.pages_for(limits.context)
 
 
 def view(words: Tensor, shape: Shape) -> Fields[Tensor]:
@@ -54,30 +59,44 @@ def view(words: Tensor, shape: Shape) -> Fields[Tensor]:
     return fields._replace(settings=fields.settings.view(shape.samples, len(FILLER)))
 
 
+def slots_of(pages: Sequence[int], start: int, end: int, page_size: int) -> list[int]:
+    slots: list[int] = []
+    for index in range(start // page_size, -(-end // page_size)):
+        first, shift = index * page_size, (pages[index] - index) * page_size
+        slots += range(max(start, first) + shift, min(end, first + page_size) + shift)
+    return slots
+
+
 def pack(chunks: Sequence[Chunk], shape: Shape, sampler: Sampler, limits: Limits) -> list[int]:
     """Rows that `shape` has beyond the chunks are filler, which reads no cache and writes nothing."""
     fields: Fields[list[int]] = Fields(*([] for _ in Fields._fields))
-    page_size, every_row_samples = limits.page_size, shape.samples == shape.sequences
+    every_row_samples, page_start = shape.samples == shape.sequences, 0
     for chunk in chunks:
-        request, progress, start, end, samples = chunk
-        row = len(fields.positions)
+        request, progress, start, end, samples, beam = chunk
+        row, count, is_beam = len(fields.positions), end - start, samples and len(progress.seats) > 1
         if start < len(request.tokens):
             fields.known_tokens.extend(request.tokens[start:end])
-            fields.token_sources.extend(range(limits.batch_size + row, limits.batch_size + row + end - start))
+            fields.token_sources.extend(range(limits.batch_size + row, limits.batch_size + row + count))
         else:
             fields.known_tokens.append(0)
-            fields.token_sources.append(progress.seat)
+            fields.token_sources.append(progress.seats[beam])
         fields.positions.extend(range(start, end))
-        for index in range(start // page_size, limits.pages_for(end)):
-            first, shift = index * page_size, (progress.pages[index] - index) * page_size
-            fields.slots.extend(range(max(start, first) + shift, min(end, first + page_size) + shift))
+        # Decode attention finds its one slot by itself.
+        fields.slots.extend(slots_of(progress.pages, start, end, limits.page_size) if count > 1 else (-1,))
         fields.query_starts.append(row)
-        fields.query_lengths.append(end - start)
-        fields.page_starts.append(len(fields.pages))
+        fields.query_lengths.append(count)
+        if beam == 0:
+            page_start = len(fields.pages)
+            fields.pages.extend(progress.pages)
+            fields.pages.extend(progress.source_pages)
+        fields.page_starts.append(page_start)
         fields.key_lengths.append(end)
-        fields.pages.extend(progress.pages)
+        fields.lineage_starts.append(progress.seats[beam] * limits.context if is_beam else -1)
+        fields.source_readers.append(0 if beam else len(progress.seats) if is_beam else count)
+        fields.source_starts.append(page_start + len(progress.pages))
+        fields.source_lengths.append(len(request.source))
         if samples or every_row_samples:
-            fields.sample_rows.append(row + end - start - 1)
+            fields.sample_rows.append(row + count - 1)
             fields.settings.extend(sampler.settings(chunk) if samples else FILLER)
     if len(chunks) < shape.sequences:
         fields.slots.extend([-1] * (shape.tokens - len(fields.slots)))
@@ -88,4 +107,4 @@ def pack(chunks: Sequence[Chunk], shape: Shape, sampler: Sampler, limits: Limits
 
 
 def _sizes(shape: Shape) -> list[int]:
-    return [*[shape.tokens] * 4, *[shape.sequences] * 4, shape.samples, shape.samples * len(FILLER)]
+    return [*[shape.tokens] * 4, *[shape.sequences] * 8, shape.samples, shape.samples * len(FILLER)]

@@ -5,11 +5,12 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 
+from stretto.engine.beams import BeamSearch
 from stretto.engine.requests import Request
 from stretto.engine.runner import Runner, Step
 from stretto.engine.scheduler import Scheduler
 from stretto.errors import GenerationError
-from stretto.kernels.sampling import FAILED, Result
+from stretto.kernels.sampling import FAILED, BeamResult, Result
 
 
 class Loop:
@@ -26,6 +27,7 @@ class Loop:
         self._cancellations: deque[Request] = deque()
         self._turn = threading.Condition()
         self._busy = False
+        self._pausing = 0  # threads that want the turn for something other than a step, and so come first
 
     @property
     def runner(self) -> Runner:
@@ -52,15 +54,22 @@ class Loop:
 
     def run_until(self, ready: Callable[[], bool]) -> None:
         while not ready():
-            with self._take_turn(unless=ready) as mine:
+            with self._take_turn(unless=ready, gives_way=True) as mine:
                 if mine:
                     self._step_or_recover(self.runner)
         self.cancel([])  # those that came during the last step
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
-        with self._take_turn(unless=lambda: False):
-            yield
+        with self._turn:
+            self._pausing += 1
+        try:
+            with self._take_turn(unless=lambda: False):
+                yield
+        finally:
+            with self._turn:
+                self._pausing -= 1
+                self._turn.notify_all()
 
     def close(self) -> None:
         with self.paused():
@@ -72,12 +81,12 @@ class Loop:
                 runner.close()
 
     @contextlib.contextmanager
-    def _take_turn(self, unless: Callable[[], bool]) -> Iterator[bool]:
+    def _take_turn(self, unless: Callable[[], bool], gives_way: bool = False) -> Iterator[bool]:
         """Become the one thread that may touch the scheduler and the device, unless the need passes first."""
         mine = False
         try:
             with self._turn:
-                self._turn.wait_for(lambda: not self._busy or unless())
+                self._turn.wait_for(lambda: not (self._busy or (gives_way and self._pausing)) or unless())
                 if not unless():
                     mine = self._busy = True
             yield mine
@@ -98,9 +107,8 @@ class Loop:
             self._unfinished = {request: None for request in self._unfinished if not request.done}
             self.scheduler = Scheduler(runner.limits)
             for request in self._unfinished:
-                request.unread = 0
                 self.scheduler.add(request)
-            runner.synchronize()
+            runner.graphs.synchronize()
             if not isinstance(error, Exception):
                 raise
 
@@ -120,7 +128,7 @@ class Loop:
                 self._unfinished[request] = None
                 self.scheduler.add(request)
             self._arrivals.popleft()
-        if runner.notice_new_weights() or (was_idle and self._borrowed_weights):
+        if runner.graphs.notice_new_weights() or (was_idle and self._borrowed_weights):
             self.scheduler.forget_prefixes()
 
     def _apply_cancellations(self) -> None:
@@ -131,18 +139,25 @@ class Loop:
 
     def _read(self, step: Step, runner: Runner) -> None:
         results = step.results()
-        for row, (request, token) in enumerate(zip(step.sampled, results[:, 0].tolist(), strict=True)):
-            if request is None or request.done:
-                continue
-            request.unread -= 1
+        for row, (chunk, token) in enumerate(zip(step.sampled, results[:, 0].tolist(), strict=True)):
+            request, progress = chunk.request, chunk.progress
+            if not chunk.samples or chunk.beam or self.scheduler.running.get(request) is not progress:
+                continue  # no token, a row that its first beam speaks for, or a request that has since left
             if token == FAILED:
                 cause = "the weights hold NaN, an activation overflowed, or the options ban every token"
-                where = f"at position {len(request.tokens)} in {runner.model.dtype}"
-                self._fail([request], f"The logits are not finite {where}: {cause}")
-                continue
-            count = request.options.logprobs
-            vocabulary = runner.model.spec.vocabulary
-            request.accept(token, None if count is None else Result.unpack(results[row], min(count, vocabulary)))
+                self._fail(
+                    [request], f"The logits are not finite at position {chunk.end} in {runner.model.dtype}: {cause}"
+                )
+                self.scheduler.forget_prefixes()  # NaN spreads to earlier rows of a prefill, whose pages are published
+            elif request.rows > 1:
+                progress.search = progress.search or BeamSearch(request.rows)
+                progress.search.accept(
+                    request, [BeamResult.unpack(words) for words in results[row : row + request.rows]]
+                )
+            elif (count := request.options.logprobs) is None:
+                request.accept(token)
+            else:
+                request.accept(token, Result.unpack(results[row], min(count, runner.model.spec.vocabulary)))
             if request.done:
                 self._drop(request)
 
@@ -151,7 +166,7 @@ class Loop:
             if not request.done:
                 error = GenerationError(message)
                 error.__cause__ = cause
-                request.error = error
+                request.fail(error)
             self._drop(request)
 
     def _drop(self, request: Request) -> None:

@@ -7,10 +7,10 @@ import numbers
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from stretto.errors import CheckpointError
-from stretto.kernels.sampling import MAX_TOP_LOGPROBS
+from stretto.kernels.sampling import MAX_BEAMS, MAX_TOP_LOGPROBS
 from stretto.models.checkpoint import read_json
 
 DEFAULT_MAX_NEW_TOKENS = 256
@@ -18,9 +18,7 @@ MAX_SAMPLES = 4096
 
 # transformers' settings that change the result and that Stretto does not implement, with the values that are off.
 _UNIMPLEMENTED: dict[str, object] = {
-    "num_beams": 1,
-    "num_return_sequences": 1,
-    "no_repeat_ngram_size": 0,
+    "num_beam_groups": 1,
     "encoder_no_repeat_ngram_size": 0,
     "encoder_repetition_penalty": 1.0,
     "typical_p": 1.0,
@@ -30,8 +28,7 @@ _UNIMPLEMENTED: dict[str, object] = {
     "guidance_scale": 1.0,
     "token_healing": False,
     **dict.fromkeys(["bad_words_ids", "force_words_ids", "begin_suppress_tokens", "sequence_bias"], ()),
-    **dict.fromkeys(["forced_bos_token_id", "forced_eos_token_id", "exponential_decay_length_penalty"], ()),
-    **dict.fromkeys(["top_h", "dola_layers", "watermarking_config"], ()),
+    **dict.fromkeys(["exponential_decay_length_penalty", "top_h", "dola_layers", "watermarking_config"], ()),
 }
 _RANGES: dict[str, tuple[type, float, float]] = {
     "max_new_tokens": (int, 0, math.inf),
@@ -46,6 +43,9 @@ _RANGES: dict[str, tuple[type, float, float]] = {
     "presence_penalty": (float, -1e6, 1e6),
     "frequency_penalty": (float, -1e6, 1e6),
     "seed": (int, -math.inf, math.inf),
+    "num_beams": (int, 1, MAX_BEAMS),
+    "length_penalty": (float, -50, 50),
+    "no_repeat_ngram_size": (int, 0, math.inf),
     "n": (int, 1, MAX_SAMPLES),
     "logprobs": (int, 0, MAX_TOP_LOGPROBS),
 }
@@ -71,6 +71,16 @@ class Options:
     seed: int | None = None
     n: int = 1
     logprobs: int | None = None
+    no_repeat_ngram_size: int = 0
+    forced_bos_token_id: int | None = None  # follows a prompt of one token, such as a decoder's start
+    forced_eos_token_id: int | None = None  # takes the last place that the length limit leaves
+    num_beams: int = 1
+    length_penalty: float = 1.0
+    early_stopping: bool | Literal["never"] = False
+
+    @property
+    def needs_history(self) -> bool:
+        return self.num_beams > 1 or self.no_repeat_ngram_size > 0
 
     def most_new_tokens(self, prompt_length: int) -> int:
         if self.max_new_tokens is not None:
@@ -88,6 +98,7 @@ class Options:
 
 
 _NAMES = [option.name for option in dataclasses.fields(Options)]
+_ALIASES = {"num_return_sequences": "n", "stop_strings": "stop"}
 
 
 def read_generation_config(folder: Path | None) -> tuple[dict[str, Any], frozenset[int]]:
@@ -107,35 +118,59 @@ def read_generation_config(folder: Path | None) -> tuple[dict[str, Any], frozens
 
 def resolve_options(config: Mapping[str, Any], given: Mapping[str, Any], vocabulary: int) -> Options:
     """`config` is the checkpoint's generation config. An option given as None keeps its default."""
-    for name in given.keys() - {*_NAMES, *_UNIMPLEMENTED}:
+    for name in given.keys() - {*_NAMES, *_ALIASES, *_UNIMPLEMENTED}:
         guess = "".join(f". Did you mean {close}?" for close in difflib.get_close_matches(name, _NAMES, 1))
         raise ValueError(f"Unknown generation option {name!r}{guess}")
-    given = {name: value for name, value in given.items() if value is not None}
-    defaults = {
-        name: value for name, value in {**config, "stop": config.get("stop_strings")}.items() if value is not None
-    }
+    defaults, given = (
+        {_ALIASES.get(name, name): x for name, x in each.items() if x is not None} for each in (config, given)
+    )
     if "max_length" in given:
         defaults.pop("max_new_tokens", None)
-    if given.keys() & {"temperature", "top_k", "top_p", "min_p"}:
-        defaults["do_sample"] = True
-    merged = {**defaults, **given}
+    if (
+        given.get("do_sample", given.keys() & {"temperature", "top_k", "top_p", "min_p"})
+        and given.get("temperature") != 0
+    ):
+        defaults |= {"do_sample": True, "num_beams": 1}  # the caller asks for sampling
+    elif given.get("temperature") == 0 or given.get("num_beams", 1) != 1:
+        defaults["do_sample"] = False
 
-    for name, off in _UNIMPLEMENTED.items():
-        if merged.get(name, off) not in (off, []):
-            origin = "" if name in given else f", set by the checkpoint. Pass {name}={off!r} to generate without it"
-            raise ValueError(f"Stretto does not implement {name}={merged[name]!r}{origin}")
-    values = {name: _checked(name, merged[name], vocabulary) for name in _NAMES if name in merged}
+    values = {}
+    for name, value in {**defaults, **given}.items():
+        try:
+            if name in _UNIMPLEMENTED and value not in (_UNIMPLEMENTED[name], []):
+                raise ValueError(f"Stretto does not implement {name}={value!r}")
+            if name in _NAMES:
+                values[name] = _checked(name, value, vocabulary)
+        except ValueError as error:
+            if name in given:
+                raise
+            cure = f"{name}={_UNIMPLEMENTED[name]!r}" if name in _UNIMPLEMENTED else f"your own {name}"
+            raise ValueError(f"{error}, set by the checkpoint. Pass {cure} to generate without it") from None
     if suppressed := config.get("suppress_tokens"):
         banned = _checked("logit_bias", dict.fromkeys(suppressed, -math.inf), vocabulary)
         values["logit_bias"] = banned | values.get("logit_bias", {})
     options = Options(**values)
-    if (
-        "min_new_tokens" in given
-        and options.max_new_tokens is not None
-        and given["min_new_tokens"] > options.max_new_tokens
-    ):
+    if given.get("min_new_tokens", 0) > (math.inf if options.max_new_tokens is None else options.max_new_tokens):
         raise ValueError(f"min_new_tokens ({options.min_new_tokens}) exceeds max_new_tokens ({options.max_new_tokens})")
+    if options.num_beams > 1:
+        _check_beams(options)
     return options
+
+
+def _check_beams(options: Options) -> None:
+    if options.n > options.num_beams:
+        raise ValueError(f"n ({options.n}) exceeds num_beams ({options.num_beams})")
+    conflicts = {
+        "sampling": options.do_sample and options.temperature > 0,
+        "stop": options.stop,
+        "logprobs": options.logprobs is not None,
+        "presence_penalty": options.presence_penalty,
+        "frequency_penalty": options.frequency_penalty,
+    }
+    for name in filter(conflicts.get, conflicts):
+        raise ValueError(
+            f"Beam search (num_beams={options.num_beams}) cannot be combined with {name}. Pass num_beams=1"
+        )
 
 
 def check_number(name: str, value: Any, kind: type, low: float, high: float = math.inf) -> Any:
@@ -151,6 +186,11 @@ def check_number(name: str, value: Any, kind: type, low: float, high: float = ma
 def _checked(name: str, value: Any, vocabulary: int) -> Any:
     if name in _RANGES:
         return check_number(name, value, *_RANGES[name])
+    if name.endswith("_token_id"):
+        token = value[0] if isinstance(value, list) and len(value) == 1 else value
+        return check_number(name, token, int, 0, vocabulary - 1)
+    if name == "early_stopping" and value == "never":
+        return value
     if name == "stop":
         stops = (value,) if isinstance(value, str) else value
         if not isinstance(stops, Sequence) or not all(isinstance(stop, str) and stop for stop in stops):
@@ -166,5 +206,6 @@ def _checked(name: str, value: Any, vocabulary: int) -> Any:
             for token, bias in value.items()
         }
     if not isinstance(value, bool):
-        raise ValueError(f"{name} must be True or False, not {value!r}")
+        never = ', or "never"' if name == "early_stopping" else ""
+        raise ValueError(f"{name} must be True or False{never}, not {value!r}")
     return value

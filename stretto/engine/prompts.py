@@ -10,65 +10,88 @@ from stretto.engine.chat import ChatTemplate, Message
 from stretto.engine.text import Tokenizer
 
 Prompt = str | Sequence[int]
-MAX_CHARACTERS_PER_TOKEN = 256  # far above any real text: past it, a prompt is refused without being tokenised
+MAX_CHARACTERS_PER_TOKEN = 256  # far above any real text: past it, a text is refused without being tokenised
 
 
-def split_prompts(prompts: Any) -> tuple[list[Any], bool]:
-    """The prompts of a call, and whether they came as a list. A flat list of ints is one prompt."""
-    prompts = _as_list(prompts)
-    is_batch = isinstance(prompts, list | tuple) and not (prompts and isinstance(prompts[0], numbers.Number))
-    return list(prompts) if is_batch else [prompts], is_batch
+def split_inputs(inputs: Any) -> tuple[list[Any], bool]:
+    """The inputs of a call, and whether they came as a list. A flat list of ints is one input."""
+    inputs = _as_list(inputs)
+    is_batch = isinstance(inputs, list | tuple) and not (inputs and isinstance(inputs[0], numbers.Number))
+    return list(inputs) if is_batch else [inputs], is_batch
+
+
+def require_tokenizer(tokenizer: Tokenizer | None, purpose: str) -> Tokenizer:
+    if tokenizer is None:
+        raise ValueError(
+            f"{purpose} needs a tokenizer, but the model has no tokenizer.json. Pass token ids, "
+            "or write one with transformers: AutoTokenizer.from_pretrained(folder).save_pretrained(folder)"
+        )
+    return tokenizer
+
+
+def check_text(text: str, limit: int | None, advice: str) -> str:
+    """This and `check_token_ids` raise the end of a sentence. Their callers put the input's name before it."""
+    if limit is not None and len(text) > max(limit * MAX_CHARACTERS_PER_TOKEN, 1_000_000):
+        raise ValueError(f"has {len(text)} characters, but {advice}")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(f"is not valid Unicode at character {error.start}") from None
+    return text
+
+
+def check_token_ids(tokens: Sequence[Any], vocabulary: int) -> list[int]:
+    if set(map(type, tokens)) != {int}:
+        for token in tokens:
+            if isinstance(token, bool) or not isinstance(token, numbers.Integral):
+                raise ValueError(f"holds {token!r}, which is not a token id")
+        tokens = [int(token) for token in tokens]
+    for extreme in (min(tokens), max(tokens)):
+        if not 0 <= extreme < vocabulary:
+            raise ValueError(f"holds the id {extreme}, outside the vocabulary of {vocabulary}")
+    return list(tokens)
 
 
 class PromptEncoder:
-    def __init__(self, folder: Path | None, vocabulary: int, context: int) -> None:
-        self._folder, self._vocabulary, self._context = folder, vocabulary, context
-        file = folder and folder / "tokenizer.json"
-        self.tokenizer = Tokenizer(file) if file and file.is_file() else None
-
-    def require_tokenizer(self, purpose: str) -> Tokenizer:
-        if self.tokenizer is None:
-            raise ValueError(f"{purpose} needs a tokenizer, but the model has no tokenizer.json. Work with token ids")
-        return self.tokenizer
+    def __init__(
+        self, folder: Path | None, tokenizer: Tokenizer | None, vocabulary: int, context: int, is_source: bool
+    ) -> None:
+        """A decoder's prompt shares the context with what is generated. An encoder's source has all of it."""
+        self._folder, self._tokenizer, self._vocabulary = folder, tokenizer, vocabulary
+        self._longest = context if is_source else context - 1
+        self._advice = f"the context limit is {context} tokens"
+        self._advice += "" if is_source else ", of which at least one must be left to generate"
 
     def encode(self, prompt: Any, name: str) -> list[int]:
         prompt = _as_list(prompt)
         if not isinstance(prompt, str | list | tuple | range):
             raise TypeError(f"{name} must be a string or a list of token ids, not {type(prompt).__name__}")
-        if isinstance(prompt, str) and prompt:
-            prompt = self.require_tokenizer("A text prompt").encode(self._checked_text(prompt, name))
-        if not prompt:
-            raise ValueError(f"{name} is empty")
-        if len(prompt) >= self._context:
-            raise ValueError(f"{name} has {len(prompt)} tokens, but {self._limit}")
-        for token in prompt:
-            if type(token) is not int and (isinstance(token, bool) or not isinstance(token, numbers.Integral)):
-                raise TypeError(f"{name} holds {token!r}, which is not a token id")
-            if not 0 <= int(token) < self._vocabulary:
-                raise ValueError(f"{name} holds the id {token}, outside the vocabulary of {self._vocabulary}")
-        return list(map(int, prompt))
+        tokenizer = require_tokenizer(self._tokenizer, "A text prompt") if isinstance(prompt, str) and prompt else None
+        try:
+            tokens: Any = (
+                tokenizer.encode(check_text(str(prompt), self._longest, self._advice)) if tokenizer else prompt
+            )
+            if not tokens:
+                raise ValueError("is empty")
+            if len(tokens) > self._longest:
+                raise ValueError(f"has {len(tokens)} tokens, but {self._advice}")
+            return check_token_ids(tokens, self._vocabulary)
+        except ValueError as error:
+            raise ValueError(f"{name} {error}") from None
 
     def encode_chat(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> list[int]:
-        return self._template.encode(self._checked_text(self._template.render(messages, variables), "The conversation"))
+        rendered = self._template.render(messages, variables)
+        try:
+            check_text(rendered, self._longest, self._advice)
+        except ValueError as error:
+            raise ValueError(f"The conversation {error}") from None
+        return self._template.encode(rendered)
 
     @functools.cached_property
     def _template(self) -> ChatTemplate:
-        tokenizer = self.require_tokenizer("Chat")
+        tokenizer = require_tokenizer(self._tokenizer, "Chat")
         assert self._folder is not None
         return ChatTemplate(self._folder, tokenizer)
-
-    @property
-    def _limit(self) -> str:
-        return f"the context limit is {self._context} tokens, of which at least one must be left to generate"
-
-    def _checked_text(self, text: str, name: str) -> str:
-        if len(text) > max(self._context * MAX_CHARACTERS_PER_TOKEN, 1_000_000):
-            raise ValueError(f"{name} has {len(text)} characters, but {self._limit}")
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise ValueError(f"{name} is not valid Unicode at character {error.start}") from None
-        return text
 
 
 def _as_list(value: Any) -> Any:

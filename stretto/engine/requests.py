@@ -1,9 +1,11 @@
-"""One sequence being generated: its tokens and text so far, and how far the device has got with it."""
+"""One prompt being generated from: what it has produced, and how far the device has got with it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
 
 if TYPE_CHECKING:
+    from stretto.engine.beams import BeamSearch
     from stretto.engine.options import Options
     from stretto.engine.text import TextStream
     from stretto.kernels.sampling import Result
@@ -13,54 +15,86 @@ FinishReason = Literal["stop", "length", "cancelled"]
 
 @dataclass(eq=False)
 class Progress:
-    """The scheduler's record of a running request. It is dropped whole when the request is preempted."""
+    """The record of a running request. It is dropped whole, with any results in flight, if the request is preempted."""
 
-    seat: int
+    seats: list[int]  # one, or one a beam
     pages: list[int]
-    computed: int  # tokens whose keys and values are in the cache, or will be once the launched steps end
+    source_pages: list[int]  # cross-attention's keys and values
+    length: int  # tokens in the sequence once the launched steps end
+    computed: int  # those of them whose keys and values will then be in the cache
     published: int  # leading pages that have been offered for reuse
+    search: "BeamSearch | None" = None
+
+
+@dataclass(eq=False)
+class Output:
+    """One of the sequences that a request gives its caller."""
+
+    text: "TextStream | None" = None
+    token_ids: list[int] = field(default_factory=list)
+    samples: list["Result"] = field(default_factory=list)  # kept only where logprobs were asked for
+    score: float | None = None
+    finish_reason: FinishReason | None = None
+
+    def push(self, token: int) -> bool:
+        """True if the token completes a stop string."""
+        self.token_ids.append(token)
+        return self.text is not None and self.text.push(token)
+
+    def finish(self, reason: FinishReason) -> None:
+        if self.text is not None:
+            self.text.close()
+        self.finish_reason = reason
 
 
 @dataclass(eq=False)
 class Request:
-    tokens: list[int]  # the prompt, and then each new token once the host has read it
+    tokens: list[int]  # the decoder's prompt, and then, except for beams, each new token once the host has read it
     limit: int  # the most tokens it may reach
     options: "Options"
+    outputs: list[Output]  # one, or a beam search's best few
+    source: Sequence[int] = ()  # the encoder's input
     seed: int = 0
     eos_tokens: frozenset[int] = frozenset()
-    text: "TextStream | None" = None
 
     prompt_length: int = field(init=False)
-    unread: int = 0  # tokens that launched steps sample, and that the host has not yet read
     page_keys: list[bytes] = field(default_factory=list)
-    samples: list["Result"] = field(default_factory=list)  # kept only where logprobs were asked for
-    finish_reason: FinishReason | None = None
     error: BaseException | None = None
+    done: bool = False  # set last: another thread reads the outputs as soon as it sees this
 
     def __post_init__(self) -> None:
         self.prompt_length = len(self.tokens)
 
     @property
-    def length(self) -> int:
-        return len(self.tokens) + self.unread
+    def rows(self) -> int:
+        return self.options.num_beams
 
-    @property
-    def done(self) -> bool:
-        return self.finish_reason is not None or self.error is not None
+    def cached_tokens(self, length: int) -> int:
+        """Cache slots for a sequence this long. From the prompt's last token on, each beam has its own."""
+        fork = self.prompt_length - 1
+        return fork + (length - fork) * self.rows
 
     def accept(self, token: int, sample: "Result | None" = None) -> None:
         if token in self.eos_tokens:
-            self.finish("stop")
+            self.finish("length" if self.forced_token(len(self.tokens)) == token else "stop")
             return
         self.tokens.append(token)
         if sample is not None:
-            self.samples.append(sample)
-        if self.text is not None and self.text.push(token):
+            self.outputs[0].samples.append(sample)
+        if self.outputs[0].push(token):
             self.finish("stop")
         elif len(self.tokens) >= self.limit:
             self.finish("length")
 
+    def forced_token(self, position: int) -> int | None:
+        if position == self.limit - 1 and self.options.forced_eos_token_id is not None and not self.options.ignore_eos:
+            return self.options.forced_eos_token_id
+        return self.options.forced_bos_token_id if position == 1 else None
+
     def finish(self, reason: FinishReason) -> None:
-        if self.text is not None:
-            self.text.close()
-        self.finish_reason = reason  # last: another thread reads the result as soon as it sees this
+        for output in self.outputs:
+            output.finish(output.finish_reason or reason)
+        self.done = True
+
+    def fail(self, error: BaseException) -> None:
+        self.error, self.done = error, True

@@ -1,8 +1,8 @@
 """Runs scheduled steps on the device, without waiting for them."""
 
-import contextlib
+import bisect
 import itertools
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -11,20 +11,21 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from stretto.engine import inputs
-from stretto.engine.graphs import Graphs, row_buckets
+from stretto.engine.graphs import Graphs
 from stretto.engine.inputs import Shape
 from stretto.engine.limits import Limits
-from stretto.engine.requests import Request
 from stretto.engine.sampler import Sampler
 from stretto.engine.scheduler import Chunk
-from stretto.kernels import backend
+from stretto.engine.transfer import on_default_stream, upload
 from stretto.kernels.attention import Extents
-from stretto.kernels.attention.op import head_limit
 from stretto.kernels.linear.op import MAX_ROWS
-from stretto.kernels.sampling import RESULT_WORDS, sample
-from stretto.models.batch import Batch, Paging
+from stretto.kernels.paged_attention import Lineage
+from stretto.kernels.sampling import MAX_BEAMS, RESULT_WORDS, sample
+from stretto.models.batch import Batch, Paging, Source
 from stretto.models.cache import allocate_cache
 from stretto.models.transformer import Transformer
+
+SHORT_CONTEXT = 1024  # up to here a graph launches few attention programs, since more would find no keys
 
 
 class Mailbox:
@@ -45,7 +46,7 @@ class Mailbox:
 class Step(NamedTuple):
     """A launched step. It must be read before two more are launched."""
 
-    sampled: list[Request | None]  # whom each row of results belongs to
+    sampled: list[Chunk]  # one for each row of results
     mailbox: Mailbox
 
     def results(self) -> NDArray[np.int32]:
@@ -57,27 +58,24 @@ class Runner:
     def __init__(self, model: Transformer, limits: Limits, eos_tokens: Collection[int], use_graphs: bool) -> None:
         self.model, self.limits, self.device = model, limits, model.device
         words, seats = inputs.buffer_size(limits), limits.batch_size
-        with self._on_stream():
-            self.cache = allocate_cache(model.spec, limits.pages, limits.page_size, self.device, model.dtype)
+        with on_default_stream(self.device):
+            self.cache = allocate_cache(model.spec.body, limits.pages, limits.page_size, self.device, model.dtype)
             self._buffer = torch.zeros(seats + words, dtype=torch.int32, device=self.device)
-            self._sampler = Sampler(self._buffer[:seats], model.spec.vocabulary, eos_tokens)
+            self._sampler = Sampler(self._buffer[:seats], model.spec.vocabulary, limits.context, eos_tokens)
         self._words = self._buffer[seats:]
         self._mailboxes = itertools.cycle([Mailbox(words, seats, self.device) for _ in range(2)])
-        # The references read lengths on the host, so only steps made of our kernels can be captured.
-        self._on_kernels = backend.path_for(self.device, model.dtype) is backend.Path.TRITON
-        capturable = self.device.type == "cuda" and self._on_kernels and not head_limit(model.spec.head_size)
-        self.graphs = Graphs(limits, self.device) if use_graphs and capturable else None
-        self._weights: list[Tensor] = []  # held, so that a graph never outlives the memory that it reads
-        self._versions: list[int] = []
-        self.notice_new_weights()
+        # Decoding steps are padded to a bucket of rows and of context, and each bucket has a graph.
+        self.graphs = Graphs(model, use_graphs)
+        self._row_buckets = [*(rows for rows in (1, 2, 4, 8, 16, 32, 48, *range(64, seats, 32)) if rows < seats), seats]
+        self._context_buckets = sorted({min(SHORT_CONTEXT, limits.context), limits.context})
 
     def launch(self, chunks: Sequence[Chunk]) -> Step:
         chunks = sorted(chunks, key=lambda chunk: chunk.end - chunk.start > 1)
         shape, mailbox = self._shape(chunks), next(self._mailboxes)
-        every_row_samples = shape.samples == shape.sequences
-        sampled = [chunk.request if chunk.samples else None for chunk in chunks if chunk.samples or every_row_samples]
-        with self._on_stream():
-            replay = self._replay_of(shape) if self.graphs and shape.decoding == shape.sequences else None
+        with on_default_stream(self.device):
+            if self.model.encoder is not None:
+                self._read_sources([chunk for chunk in chunks if chunk.start == chunk.beam == 0])
+            replay = self._replay_of(shape) if self.graphs.enabled and shape.decoding == shape.sequences else None
             words = inputs.pack(chunks, shape, self._sampler, self.limits)
             mailbox.input_words[: len(words)] = words
             self._words[: len(words)].copy_(mailbox.inputs[: len(words)], non_blocking=True)
@@ -85,53 +83,60 @@ class Runner:
             mailbox.results[: shape.samples].copy_(results, non_blocking=True)
             if mailbox.arrived is not None:
                 mailbox.arrived.record()
-        return Step(sampled, mailbox)
+        return Step(
+            chunks if shape.samples == shape.sequences else [chunk for chunk in chunks if chunk.samples], mailbox
+        )
 
     def warm_up(self) -> None:
         """Run filler through each kind of step. The references compile nothing, so they need none."""
-        if not self._on_kernels:
+        if not self.graphs.on_kernels:
             return
         limits, few = self.limits, range(1, MAX_ROWS + 2)  # past these, the row count picks only the attention plan
-        with self._on_stream():
+        with on_default_stream(self.device):
             for tokens in few[1 : limits.step_tokens]:
                 self._run_filler(Shape(tokens, 1, 0, 1, tokens, tokens), overlap=False)
-            for rows in {*few[: limits.batch_size], *row_buckets(limits)}:
-                self._run_filler(Shape(rows, rows, rows, rows, 1, limits.context), overlap=False)
-            for shape in self.graphs.buckets() if self.graphs else ():
-                self._replay_of(shape)
-
-    def notice_new_weights(self) -> bool:
-        """Whether the weights have changed since the last call. If they have moved, the graphs are dropped."""
-        weights = [*self.model.parameters(), *self.model.buffers()]
-        versions = [weight._version for weight in weights]
-        moved = [weight.data_ptr() for weight in weights] != [weight.data_ptr() for weight in self._weights]
-        if moved:
-            self.synchronize()
-            if self.graphs is not None:
-                self.graphs.clear()
-            self._weights = [weight.detach() for weight in weights]
-        changed, self._versions = moved or versions != self._versions, versions
-        return changed
-
-    def synchronize(self) -> None:
-        if self.device.type == "cuda":
-            torch.cuda.default_stream(self.device).synchronize()
+            for tokens in few[: limits.context] if self.model.encoder is not None else ():
+                self._encode([[0] * tokens], slots=[])
+            for rows, histories in itertools.product({*few[: limits.batch_size], *self._row_buckets}, (False, True)):
+                self._run_filler(Shape(rows, rows, rows, rows, 1, limits.context, histories), overlap=False)
+            if self.graphs.enabled:
+                # Largest first: the smaller graphs then fit in the memory that it leaves in their shared pool.
+                for rows, *rest in itertools.product(self._row_buckets[::-1], self._context_buckets, (True, False)):
+                    self._replay_of(Shape(rows, rows, rows, rows, 1, *rest))  # type: ignore[arg-type]
 
     def close(self) -> None:
         """Let go of the device memory even if something, such as a traceback, still refers to this runner."""
-        self.synchronize()
-        del self.graphs, self.cache, self._sampler, self._weights, self.model
+        self.graphs.synchronize()
+        del self.graphs, self.cache, self._sampler, self.model
 
     def _shape(self, chunks: Sequence[Chunk]) -> Shape:
         counts, context = [chunk.end - chunk.start for chunk in chunks], max(chunk.end for chunk in chunks)
-        if self.graphs is not None and counts[-1] == 1:
-            return self.graphs.bucket(len(chunks), context)
-        return Shape(
-            sum(counts), len(chunks), counts.count(1), sum(chunk.samples for chunk in chunks), max(counts), context
-        )
+        histories = any(chunk.request.options.needs_history for chunk in chunks)
+        if self.graphs.enabled and counts[-1] == 1:
+            rows = self._row_buckets[bisect.bisect_left(self._row_buckets, len(chunks))]
+            context = self._context_buckets[bisect.bisect_left(self._context_buckets, context)]
+            return Shape(rows, rows, rows, rows, 1, context, histories)
+        samples = sum(chunk.samples for chunk in chunks)
+        return Shape(sum(counts), len(chunks), counts.count(1), samples, max(counts), context, histories)
+
+    def _read_sources(self, newcomers: Sequence[Chunk]) -> None:
+        slots = []
+        for chunk in newcomers:
+            slots += inputs.slots_of(chunk.progress.source_pages, 0, len(chunk.request.source), self.limits.page_size)
+        if newcomers:
+            self._encode([chunk.request.source for chunk in newcomers], slots)
+
+    @torch.inference_mode()
+    def _encode(self, sources: Sequence[Sequence[int]], slots: list[int]) -> None:
+        """Run the encoder on packed sources, and cache what cross-attention reads for the first `len(slots)` tokens."""
+        lengths = [len(source) for source in sources]
+        positions = [position for length in lengths for position in range(length)]
+        columns = [[*itertools.chain(*sources)], positions, [0, *itertools.accumulate(lengths[:-1])], lengths, slots]
+        words = upload([*itertools.chain(*columns)], torch.int32, self.device).split([*map(len, columns)])
+        with torch.autocast(self.device.type, enabled=False):
+            self.model.cache_source(words[0], Batch(words[1], Extents(*words[2:4]), max(lengths)), self.cache, words[4])
 
     def _replay_of(self, shape: Shape) -> Callable[[], Tensor]:
-        assert self.graphs is not None
         if shape not in self.graphs.replays:
             self._run_filler(shape, overlap=True)  # compiles what the capture will launch
             self.graphs.capture(shape, lambda: self._forward(shape, overlap=True))
@@ -145,24 +150,21 @@ class Runner:
     @torch.inference_mode()
     def _forward(self, shape: Shape, overlap: bool) -> Tensor:
         """The model's own forward, and sampling, on whatever the device buffer holds."""
-        fields = inputs.view(self._words, shape)
+        model, fields = self.model, inputs.view(self._words, shape)
+        histories = self._sampler.histories if shape.histories else None
+        lineage = histories and Lineage(fields.lineage_starts[: shape.decoding], histories.places.flatten())
         keys = Extents(fields.page_starts, fields.key_lengths, fields.pages)
-        paging = Paging(keys, fields.slots, shape.longest_context, shape.decoding)
+        paging, source = Paging(keys, fields.slots, shape.longest_context, shape.decoding, lineage), None
+        if model.encoder is not None:
+            readers = Extents(fields.query_starts, fields.source_readers)
+            source_keys = Extents(fields.source_starts, fields.source_lengths, fields.pages)
+            source = Source(readers, max(shape.longest_chunk, MAX_BEAMS), source_keys, self.limits.context)
         queries = Extents(fields.query_starts, fields.query_lengths)
-        batch = Batch(fields.positions, queries, shape.longest_chunk, paging, overlap=overlap)
+        batch = Batch(fields.positions, queries, shape.longest_chunk, paging, source, overlap=overlap)
         with torch.autocast(self.device.type, enabled=False):  # the caller's thread may have it on
-            x = self.model.last_state(self._buffer.index_select(0, fields.token_sources), batch, self.cache)
+            x = model.body(self._buffer.index_select(0, fields.token_sources), model.token_table, batch, self.cache)
             if shape.samples == 0:
                 return self._buffer.new_empty(0, RESULT_WORDS)
             if shape.samples < shape.tokens:
                 x = x.index_select(0, fields.sample_rows)
-            return sample(self.model.logits(x, overlap), fields.settings, self._sampler.state, overlap=overlap)
-
-    @contextlib.contextmanager
-    def _on_stream(self) -> Iterator[None]:
-        """Steps must run in order, whichever thread launches them and whatever stream it has made current."""
-        if self.device.type != "cuda":
-            yield
-            return
-        with torch.cuda.device(self.device), torch.cuda.stream(torch.cuda.default_stream(self.device)):
-            yield
+            return sample(model.logits(x, overlap), fields.settings, self._sampler.state, histories, overlap=overlap)

@@ -13,13 +13,14 @@ from stretto.engine.requests import Progress, Request
 
 
 class Chunk(NamedTuple):
-    """Tokens `start` to `end` of one request. `samples` says that they are its last, so a new token follows."""
+    """Tokens `start` to `end` of one sequence. `samples` says that they are its last, so a new token follows."""
 
     request: Request
     progress: Progress
     start: int
     end: int
     samples: bool
+    beam: int = 0
 
 
 class Scheduler:
@@ -37,8 +38,8 @@ class Scheduler:
     def remove(self, request: Request) -> None:
         self.waiting.pop(request, None)
         if progress := self.running.pop(request, None):
-            self.pool.release(progress.pages)
-            self._free_seats.append(progress.seat)
+            self.pool.release(progress.pages + progress.source_pages)
+            self._free_seats += progress.seats
 
     def forget_prefixes(self) -> None:
         """Offer nothing for reuse that was computed so far, nor anything that running requests build on it."""
@@ -47,29 +48,39 @@ class Scheduler:
             progress.published = self.limits.pages
 
     def schedule(self) -> list[Chunk]:
-        """Running requests go on, oldest first. Waiting ones then join while tokens, seats and pages last."""
-        chunks, budget = [], self.limits.step_tokens
+        """Running requests go on, oldest first. Waiting ones then join while tokens, seats and pages last.
+
+        A request's beams, and its encoder's input, are never divided, so the last of them may overdraw the budget.
+        """
+        chunks: list[Chunk] = []
+        budget = self.limits.step_tokens
         for request, progress in list(self.running.items()):
-            if budget and request.length < request.limit and self._make_room(request):
-                chunks.append(self._advance(request, progress, budget))
-                budget -= chunks[-1].end - chunks[-1].start
-        while budget and self.waiting and self._admit(request := next(iter(self.waiting))):
-            chunks.append(self._advance(request, self.running[request], budget))
-            budget -= chunks[-1].end - chunks[-1].start
+            if budget > 0 and progress.length < request.limit and self._make_room(request, progress):
+                budget -= self._advance(request, progress, budget, chunks)
+        while budget > 0 and self.waiting and self._admit(request := next(iter(self.waiting))):
+            budget -= len(request.source) + self._advance(request, self.running[request], budget, chunks)
         # Only now, so that no request reads a page in the very step that writes it.
         for chunk in chunks:
             self._publish(chunk.request, chunk.progress)
         return chunks
 
-    def _advance(self, request: Request, progress: Progress, budget: int) -> Chunk:
-        start, length = progress.computed, request.length
-        progress.computed = end = min(length, start + budget)
-        request.unread += end == length
-        return Chunk(request, progress, start, end, samples=end == length)
+    def _advance(self, request: Request, progress: Progress, budget: int, chunks: list[Chunk]) -> int:
+        """Add the request's next chunk, or one for each of its beams, and return their tokens."""
+        start, rows = progress.computed, 1
+        end = min(progress.length, start + budget)
+        if len(progress.seats) > 1:
+            fork = request.prompt_length - 1  # the prompt's last token is the first that each beam computes for itself
+            end, rows = (min(end, fork), 1) if start < fork else (end, len(progress.seats))
+        samples = end == progress.length
+        progress.computed, progress.length = end, progress.length + samples
+        for beam in range(rows):
+            chunks.append(Chunk(request, progress, start, end, samples, beam))
+        return (end - start) * rows
 
-    def _make_room(self, request: Request) -> bool:
-        """Find a page for the next token, preempting the youngest requests. False if this one had to go too."""
-        while (progress := self.running.get(request)) and len(progress.pages) * self.limits.page_size < request.length:
+    def _make_room(self, request: Request, progress: Progress) -> bool:
+        """Find pages for the next token, preempting the youngest requests. False if this one had to go too."""
+        needed = self.limits.pages_for(request.cached_tokens(progress.length))
+        while request in self.running and len(progress.pages) < needed:
             if self.pool.free:
                 progress.pages.append(self.pool.allocate())
             else:
@@ -78,28 +89,36 @@ class Scheduler:
                 self.add(youngest)
                 self.waiting.move_to_end(youngest, last=False)
                 self.preemptions += 1
-        return progress is not None
+        return request in self.running
 
     def _admit(self, request: Request) -> bool:
-        if not self._free_seats or request.unread:  # a preempted request's last token may still be on the device
+        if len(self._free_seats) < request.rows:
             return False
-        page_size = self.limits.page_size
-        reusable = (len(request.tokens) - 1) // page_size  # the last token is always computed, for its logits
+        length, page_size = len(request.tokens), self.limits.page_size
+        # The last token is always computed, for its logits. Keys that depend on a source are never shared.
+        reusable = 0 if request.source else (length - 1) // page_size
         extend_page_keys(request.page_keys, request.tokens, reusable, page_size)
         shared = self.pool.find(request.page_keys[:reusable])
-        needed = self.limits.pages_for(len(request.tokens))
+        needed, for_source = map(self.limits.pages_for, (request.cached_tokens(length), len(request.source)))
         # A page is left for each running request, or the newcomer would soon be preempted and its prefill wasted.
-        if needed - self.pool.count_held(shared) + len(self.running) > self.pool.free:
+        if needed + for_source - self.pool.count_held(shared) + len(self.running) > self.pool.free:
             return False
         self.pool.share(shared)
-        pages = shared + [self.pool.allocate() for _ in range(needed - len(shared))]
         del self.waiting[request]
-        self.running[request] = Progress(self._free_seats.pop(), pages, len(shared) * page_size, published=len(shared))
+        self.running[request] = Progress(
+            seats=[self._free_seats.pop() for _ in range(request.rows)],
+            pages=shared + [self.pool.allocate() for _ in range(needed - len(shared))],
+            source_pages=[self.pool.allocate() for _ in range(for_source)],
+            length=length,
+            computed=len(shared) * page_size,
+            published=self.limits.pages if request.source else len(shared),
+        )
         self.reused_tokens += len(shared) * page_size
         return True
 
     def _publish(self, request: Request, progress: Progress) -> None:
-        full = min(progress.computed, len(request.tokens)) // self.limits.page_size
+        known = len(request.tokens) - (len(progress.seats) > 1)
+        full = min(progress.computed, known) // self.limits.page_size
         if full > progress.published:
             extend_page_keys(request.page_keys, request.tokens, full, self.limits.page_size)
             for index in range(progress.published, full):

@@ -6,19 +6,46 @@ from pathlib import Path
 import tokenizers
 
 from stretto.errors import CheckpointError
+from stretto.models.checkpoint import read_json
 
 CONTEXT_TOKENS = 4  # decoded ahead of the new ones, since a token's text can depend on what precedes it
 INCOMPLETE = "\ufffd"  # what the first bytes of a character decode to
 
 
-class Tokenizer:
-    """The publisher's tokenizer.json, without the padding and truncation that it may ask for."""
+def find_tokenizer(folder: Path | None) -> "Tokenizer | None":
+    """The publisher's tokenizer.json or, failing that, the WordPiece tokenizer that a vocab.txt stands for."""
+    file = next(
+        (folder / name for name in ("tokenizer.json", "vocab.txt") if folder and (folder / name).is_file()), None
+    )
+    if file is None:
+        return None
+    try:
+        text = file.read_text(encoding="utf-8-sig")
+        return Tokenizer(
+            tokenizers.Tokenizer.from_str(text if file.suffix == ".json" else _word_piece(text, file.parent))
+        )
+    except Exception as error:  # tokenizers raises nothing narrower
+        raise CheckpointError(f"{file} cannot be read: {error}") from error
 
-    def __init__(self, file: Path) -> None:
-        try:
-            self.backend = tokenizers.Tokenizer.from_str(file.read_text(encoding="utf-8-sig"))
-        except Exception as error:  # tokenizers raises nothing narrower
-            raise CheckpointError(f"{file} cannot be read: {error}") from error
+
+def _word_piece(vocabulary: str, folder: Path) -> str:
+    config, added = read_json(folder / "tokenizer_config.json"), read_json(folder / "added_tokens.json")
+    if "Japanese" in str(config.get("tokenizer_class")):
+        raise ValueError(f"Stretto does not implement {config['tokenizer_class']}")
+    built = tokenizers.BertWordPieceTokenizer(
+        {piece: token for token, piece in enumerate(vocabulary.removesuffix("\n").split("\n"))},
+        lowercase=config.get("do_lower_case", True),
+        strip_accents=config.get("strip_accents"),
+        handle_chinese_chars=config.get("tokenize_chinese_chars", True),
+    )
+    built.add_tokens(sorted(added, key=added.__getitem__))
+    return built.to_str()
+
+
+class Tokenizer:
+    def __init__(self, backend: tokenizers.Tokenizer) -> None:
+        """Clears the padding and truncation that a file may ask for."""
+        self.backend = backend
         self.backend.no_padding()
         self.backend.no_truncation()
         added = self.backend.get_added_tokens_decoder()
@@ -45,7 +72,7 @@ class TextStream:
     def push(self, token: int) -> bool:
         """Add a token. True if it completes a stop string, which is then left out along with all that follows it."""
         if token in self._tokenizer.control_tokens:
-            return False
+            return self._tokenizer.control_tokens[token] in self._stops
         self._window.append(token)
         text = self._tokenizer.decode(self._window)
         whole = text.rstrip(INCOMPLETE)

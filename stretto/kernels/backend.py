@@ -25,7 +25,7 @@ class Path(StrEnum):
     """
 
     TRITON = "triton"
-    CUBLAS = "torch: products of more than 16 rows, and those that need a gradient, are left to cuBLAS"
+    CUBLAS = "torch: products of many rows, and those that need a gradient, are left to cuBLAS"
     FORCED = "reference: STRETTO_BACKEND=reference"
     NO_TRITON = "reference: Triton is not installed"
     DEVICE = "reference: the kernels need a CUDA device (or TRITON_INTERPRET=1)"

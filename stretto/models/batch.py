@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from stretto.kernels.attention import Extents
+from stretto.kernels.paged_attention import Lineage
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,18 @@ class Paging:
     slots: Tensor  # int32 [tokens]: where each token's key and value go
     longest: int  # the number of keys to plan for
     decoding: int  # this many sequences come first, and have one token each
+    lineage: Lineage | None = None  # where some of those are beams
+
+
+@dataclass(frozen=True)
+class Source:
+    """What cross-attention reads. One entry may cover the rows of several sequences, such as a request's beams."""
+
+    queries: Extents
+    longest: int
+    keys: Extents  # pages of the cache, or rows of `states`
+    longest_keys: int
+    states: Tensor | None = None  # [source tokens, width]: the encoder's output, where there is no cache
 
 
 @dataclass(frozen=True)
@@ -26,7 +39,8 @@ class Batch:
     queries: Extents  # each sequence's rows
     longest: int  # the most rows that one sequence has
     paging: Paging | None = None
-    encoder: Extents | None = None  # for cross-attention: each sequence's encoder output, as rows or as pages
+    source: Source | None = None
+    token_types: Tensor | None = None  # [tokens]; None means type 0
     overlap: bool = False  # kernels may start early, because nothing in flight writes weights or this record
 
     @classmethod

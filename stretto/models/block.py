@@ -1,68 +1,115 @@
-"""The one transformer block, for whole sequences, prefill and decode."""
+"""The one transformer block: encoder or decoder, for whole sequences, prefill and decode."""
+
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from stretto.kernels.attention import attention
+from stretto.kernels.norm import Norm, add_and_normalize
 from stretto.kernels.paged_attention import CacheLayer, decode_attention
 from stretto.kernels.rotary import Rotation, rotate_and_store
-from stretto.models.batch import Batch
+from stretto.models.batch import Batch, Source
 from stretto.models.parameters import Normalization, Placement, Projection
-from stretto.models.spec import LayerSpec, Spec
+from stretto.models.spec import LayerSpec, StackSpec
+
+
+class PositionTables(NamedTuple):
+    """What a stack works out once for all its layers."""
+
+    rope: Tensor | None
+    relative_bias: Tensor | None
 
 
 class Block(nn.Module):
-    def __init__(self, spec: Spec, layer: LayerSpec, placement: Placement) -> None:
+    def __init__(self, spec: StackSpec, layer: LayerSpec, placement: Placement) -> None:
         super().__init__()
         self.spec, self.layer = spec, layer
+        query_width, kv_width = spec.heads * spec.head_size, 2 * spec.kv_heads * spec.head_size
         self.attention_norm = Normalization(spec.width, spec.norm_eps, spec.centered_norm, placement)
-        self.qkv = Projection(spec.width, (spec.heads + 2 * spec.kv_heads) * spec.head_size, spec.qkv_bias, placement)
+        self.qkv = Projection(spec.width, query_width + kv_width, spec.qkv_bias, placement)
         self.query_gain = placement.parameter(spec.head_size) if spec.head_norm else None
         self.key_gain = placement.parameter(spec.head_size) if spec.head_norm else None
-        self.out = Projection(spec.heads * spec.head_size, spec.width, spec.out_bias, placement)
+        self.out = Projection(query_width, spec.width, spec.out_bias, placement)
+        if spec.cross_attention:
+            self.cross_norm = Normalization(spec.width, spec.norm_eps, spec.centered_norm, placement)
+            self.cross_query = Projection(spec.width, query_width, spec.qkv_bias, placement)
+            self.cross_kv = Projection(spec.width, kv_width, spec.qkv_bias, placement)
+            self.cross_out = Projection(query_width, spec.width, spec.out_bias, placement)
         self.mlp_norm = Normalization(spec.width, spec.norm_eps, spec.centered_norm, placement)
         self.up = Projection(spec.width, spec.mlp_width * (2 if spec.gated else 1), spec.mlp_bias, placement)
         self.down = Projection(spec.mlp_width, spec.width, spec.mlp_bias, placement)
 
-    def forward(self, x: Tensor, batch: Batch, rope_table: Tensor | None, cache: CacheLayer | None) -> Tensor:
-        """x: [tokens, width]. When decoding a few rows, each of the five calls is one kernel."""
+    def forward(self, x: Tensor, batch: Batch, tables: PositionTables, cache: CacheLayer | None) -> Tensor:
+        """x: [tokens, width]. For a few rows of a pre-norm model, each call here is one kernel."""
         spec, overlap = self.spec, batch.overlap
-        rotation = Rotation(rope_table, self.query_gain, self.key_gain, spec.norm_eps)
-        qkv = self.qkv(x, norm=self.attention_norm.value, overlap=overlap)
-        attended = self.attend(qkv.unflatten(1, (-1, spec.head_size)), batch, rotation, cache)
-        x = self.out(attended.flatten(1), residual=x, overlap=overlap)
-        hidden = self.up(x, norm=self.mlp_norm.value, activation=spec.activation, gated=spec.gated, overlap=overlap)
-        return self.down(hidden, residual=x, overlap=overlap)
+        qkv = self.qkv(x, norm=self._before(self.attention_norm), overlap=overlap)
+        attended = self._attend(self._heads(qkv), batch, tables, cache)
+        x = self._join(x, self.out, attended.flatten(1), self.attention_norm, overlap)
+        if batch.source is not None:
+            q = self.cross_query(x, norm=self._before(self.cross_norm), overlap=overlap)
+            attended = self._cross_attend(self._heads(q), batch.source, cache)
+            x = self._join(x, self.cross_out, attended.flatten(1), self.cross_norm, overlap)
+        hidden = self.up(
+            x, norm=self._before(self.mlp_norm), activation=spec.activation, gated=spec.gated, overlap=overlap
+        )
+        return self._join(x, self.down, hidden, self.mlp_norm, overlap)
 
-    def attend(self, qkv: Tensor, batch: Batch, rotation: Rotation, cache: CacheLayer | None) -> Tensor:
+    def source_keys(self, states: Tensor) -> tuple[Tensor, ...]:
+        """Cross-attention's keys and values for an encoder's output, each [source tokens, kv heads, size]."""
+        return self._heads(self.cross_kv(states)).chunk(2, 1)
+
+    def _before(self, norm: Normalization) -> Norm | None:
+        return None if self.spec.post_norm else norm.value
+
+    def _join(self, x: Tensor, projection: Projection, branch: Tensor, norm: Normalization, overlap: bool) -> Tensor:
+        """Project a branch and add it to the residual stream."""
+        if not self.spec.post_norm:
+            return projection(branch, residual=x, overlap=overlap)
+        return add_and_normalize(projection(branch, overlap=overlap), x, norm.value, post_norm=True)[0]
+
+    def _heads(self, x: Tensor) -> Tensor:
+        return x.view(x.shape[0], x.shape[1] // self.spec.head_size, self.spec.head_size)
+
+    def _attend(self, qkv: Tensor, batch: Batch, tables: PositionTables, cache: CacheLayer | None) -> Tensor:
         """Rotate, store and attend. qkv: [tokens, heads + 2 * kv heads, size]."""
-        heads, paging, window, scale = self.spec.heads, batch.paging, self.layer.window, self.layer.attention_scale
+        heads, paging = self.spec.heads, batch.paging
+        rotation = Rotation(tables.rope, self.query_gain, self.key_gain, self.spec.norm_eps)
+        scoring: dict[str, Any] = {
+            "window": self.layer.window,
+            "scale": self.layer.attention_scale,
+            "relative_bias": tables.relative_bias,
+        }
         if cache is None or paging is None:
             q, k, v = rotate_and_store(qkv, heads, batch.positions, rotation)
-            return attention(
-                q, k, v, batch.queries, batch.queries, batch.longest, causal=True, window=window, scale=scale
-            )
+            return attention(q, k, v, batch.queries, batch.queries, batch.longest, causal=self.spec.causal, **scoring)
 
         # The first sequences have one token each, so these slices fit both rows and sequences.
         decoding, prefilling = slice(paging.decoding), slice(paging.decoding, None)
         parts = []
         if paging.decoding:
-            keys = paging.keys.select(decoding)
+            reading = (cache, paging.keys.select(decoding), paging.longest, rotation)
             parts.append(
                 decode_attention(
-                    qkv[decoding], heads, cache, keys, paging.longest, rotation,
-                    window=window, scale=scale, overlap=batch.overlap,
+                    qkv[decoding], heads, *reading, lineage=paging.lineage, overlap=batch.overlap, **scoring
                 )
-            )  # fmt: skip
+            )
         if paging.decoding < len(qkv):
             positions, slots = batch.positions[prefilling], paging.slots[prefilling]
             q, _, _ = rotate_and_store(qkv[prefilling], heads, positions, rotation, cache.keys, cache.values, slots)
             queries, keys = batch.queries.select(prefilling), paging.keys.select(prefilling)
             if paging.decoding:
                 queries = queries._replace(starts=queries.starts - paging.decoding)
-            parts.append(
-                attention(
-                    q, cache.keys, cache.values, queries, keys, batch.longest, causal=True, window=window, scale=scale
-                )
-            )
+            parts.append(attention(q, cache.keys, cache.values, queries, keys, batch.longest, causal=True, **scoring))
         return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+    def _cross_attend(self, q: Tensor, source: Source, cache: CacheLayer | None) -> Tensor:
+        if source.states is not None:
+            k, v = self.source_keys(source.states)
+        else:
+            assert cache is not None
+            k, v = cache.keys, cache.values
+        scale = self.layer.attention_scale
+        return attention(
+            q, k, v, source.queries, source.keys, source.longest, longest_keys=source.longest_keys, scale=scale
+        )

@@ -3,15 +3,15 @@
 import torch
 
 from stretto.kernels.paged_attention import CacheLayer, arrival_counters
-from stretto.models.spec import Spec
+from stretto.models.spec import StackSpec
 
 
-def bytes_per_token(spec: Spec, dtype: torch.dtype) -> int:
+def bytes_per_token(spec: StackSpec, dtype: torch.dtype) -> int:
     return len(spec.layers) * 2 * spec.kv_heads * spec.head_size * dtype.itemsize
 
 
 def allocate_cache(
-    spec: Spec, pages: int, page_size: int, device: torch.device, dtype: torch.dtype
+    spec: StackSpec, pages: int, page_size: int, device: torch.device, dtype: torch.dtype
 ) -> list[CacheLayer]:
     """One page number stands for the same tokens in every layer. Slots that hold no token are never read."""
     storage = torch.empty(

@@ -18,6 +18,13 @@ _SMALL_FILES = [
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
+    "vocab.txt",
+    "added_tokens.json",
+    "preprocessor_config.json",
+    "modules.json",
+    "sentence_bert_config.json",
+    "config_sentence_transformers.json",
+    "*Pooling/config.json",
     WEIGHTS_INDEX,
 ]
 
@@ -52,6 +59,8 @@ class Checkpoint:
         if self.hub_name and not all(file.is_file() for file in files):
             _download(self.hub_name, names, revision=self.folder.name)  # a snapshot's folder is named for its commit
         for file in files:
+            if not file.is_file() and file.name != WEIGHTS:
+                raise CheckpointError(f"{WEIGHTS_INDEX} names the shard {file.name}, which is not in {self.folder}")
             if not file.is_file():
                 raise CheckpointError(
                     f"{self.hub_name or self.folder} has no {file.name}. Stretto reads safetensors only: "
@@ -60,16 +69,16 @@ class Checkpoint:
         return files
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    """The object in a JSON file, or an empty one if there is no such file."""
+def read_json(path: Path, kind: type = dict) -> Any:
+    """The object, or list, in a JSON file, or an empty one if there is no such file."""
     if not path.is_file():
-        return {}
+        return kind()
     try:
         values = json.loads(path.read_bytes())
     except ValueError as error:
         raise CheckpointError(f"{path} is not valid JSON: {error}") from error
-    if not isinstance(values, dict):
-        raise CheckpointError(f"{path} must hold a JSON object")
+    if not isinstance(values, kind):
+        raise CheckpointError(f"{path} must hold a JSON {'object' if kind is dict else 'list'}")
     return values
 
 

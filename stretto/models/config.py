@@ -22,11 +22,21 @@ class Config:
     def __init__(self, values: Mapping[str, Any]) -> None:
         self.values = values
 
+    def with_defaults(self, **defaults: object) -> "Config":
+        return Config({**defaults, **self.values})
+
     def has(self, name: str) -> bool:
         return self.values.get(name) is not None
 
     def size(self, name: str, default: int | None = None) -> int:
         return self._read(name, default, (int,), "a positive integer", positive=True)
+
+    def quotient(self, whole: str, part: str) -> int:
+        if self.size(whole) % self.size(part):
+            raise CheckpointError(
+                f"In config.json, {whole} ({self.size(whole)}) must be a multiple of {part} ({self.size(part)})"
+            )
+        return self.size(whole) // self.size(part)
 
     def number(self, name: str, default: float | None = None) -> float:
         return self._read(name, default, (int, float), "a positive number", positive=True)

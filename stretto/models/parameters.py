@@ -45,7 +45,7 @@ class Projection(nn.Module):
 @torch.no_grad()
 def randomize(model: nn.Module, generator: torch.Generator) -> None:
     for name, parameter in model.named_parameters():
-        if parameter.ndim == 2:
+        if parameter.ndim > 1:
             parameter.normal_(std=0.02, generator=generator)
         else:
             parameter.fill_(0 if name.endswith("bias") else 1)

@@ -1,23 +1,60 @@
 """The architecture of a model, in terms that name no family."""
 
 from dataclasses import dataclass
+from enum import StrEnum
 
 import torch
 
+from stretto.errors import CheckpointError
+from stretto.models.relative import RelativeBuckets
 from stretto.models.rope import Rope
+
+
+class Task(StrEnum):
+    """What a head predicts."""
+
+    NEXT_TOKEN = "next token"
+    MASKED_TOKEN = "masked token"
+    SEQUENCE_CLASS = "sequence class"  # of a text, a pair or an image, from its first row
+    TOKEN_CLASS = "token class"
+    POOLING = "pooling"  # no prediction: a transformed first row
+
+
+@dataclass(frozen=True, kw_only=True)
+class HeadSpec:
+    """An optional dense layer with an activation and a norm, and then the output matrix."""
+
+    task: Task
+    dense_activation: str | None = None  # None means no dense layer
+    dense_norm: bool = False
+    tied: bool = False  # the output matrix is the token table
+    bias: bool = False
+    scale: float = 1.0
+    labels: tuple[str, ...] = ()  # the classes; a head with none predicts tokens
+    multi_label: bool = False
 
 
 @dataclass(frozen=True)
 class LayerSpec:
-    """What may differ between the layers of one model."""
+    """What may differ between the layers of one stack."""
 
     window: int | None = None
     attention_scale: float | None = None  # None is 1 / sqrt(head size)
 
 
+@dataclass(frozen=True)
+class Patches:
+    """An image as a sequence: a class token, and then its square patches."""
+
+    image_size: int
+    patch_size: int
+    channels: int
+
+
 @dataclass(frozen=True, kw_only=True)
-class Spec:
-    vocabulary: int
+class StackSpec:
+    """Embeddings and the layers over them: an encoder or a decoder."""
+
     context: int
     width: int
     layers: tuple[LayerSpec, ...]
@@ -26,24 +63,45 @@ class Spec:
     head_size: int
     mlp_width: int
     activation: str
-    gated: bool
+    gated: bool = False
+    causal: bool = True
+    cross_attention: bool = False
+    repeats: int = 1  # consecutive layers that share one block's weights
+    post_norm: bool = False  # norms follow the embeddings and each residual sum, and there is no final one
     centered_norm: bool  # LayerNorm with a bias, or else RMSNorm without
     norm_eps: float
-    rope: Rope | None  # None means learned positions
     qkv_bias: bool
     out_bias: bool
     mlp_bias: bool
     head_norm: bool = False  # an RMSNorm of each query and key head
-    has_head: bool = True
-    tied_head: bool
+    positions: Rope | RelativeBuckets | None = None  # None means a learned table
+    position_offset: int = 0  # unused rows at the start of that table
+    token_types: int = 0
+    embedding_width: int | None = None  # where narrower embeddings are projected up to the width
+    embedding_scale: float = 1.0
+    patches: Patches | None = None
+
+    def __post_init__(self) -> None:
+        if self.heads % self.kv_heads:
+            raise CheckpointError(
+                f"config.json gives {self.heads} query heads, not a multiple of its {self.kv_heads} key heads"
+            )
+
+    @property
+    def input_width(self) -> int:
+        return self.embedding_width or self.width
+
+
+@dataclass(frozen=True, kw_only=True)
+class Spec:
+    vocabulary: int  # 0 for a model of images
+    body: StackSpec  # the only stack, or the decoder
+    encoder: StackSpec | None = None
+    start_token: int | None = None  # the decoder's first input, where there is an encoder
+    pad_token: int = 0  # what that decoder reads in place of an ignored label
+    head: HeadSpec | None
     half_dtype: torch.dtype  # the 16-bit type that this family's activations are safe in
 
     @property
-    def parameter_count(self) -> int:
-        """The weights in matrices. Biases and gains add under a thousandth."""
-        attention = 2 * (self.heads + self.kv_heads) * self.head_size
-        mlp = (3 if self.gated else 2) * self.mlp_width
-        tables = self.vocabulary * (2 if self.has_head and not self.tied_head else 1) + (
-            0 if self.rope else self.context
-        )
-        return self.width * (len(self.layers) * (attention + mlp) + tables)
+    def task(self) -> Task | None:
+        return self.head.task if self.head else None

@@ -1,126 +1,143 @@
-"""The model: a packed forward that the engine drives, and the padded interface that users call on top of it."""
+"""The model: packed pieces that the engine drives, and the padded interface that users call on top of them."""
 
-from collections import deque
-from collections.abc import Iterator, Sequence
+import dataclasses
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from stretto.kernels.embedding import embed
-from stretto.kernels.linear import linear
-from stretto.kernels.norm import normalize
-from stretto.kernels.paged_attention import CacheLayer
-from stretto.models.batch import Batch
-from stretto.models.block import Block
-from stretto.models.parameters import Normalization, Placement
-from stretto.models.spec import Spec
-
-IGNORED_LABEL = -100
+from stretto.models.batch import Batch, Source
+from stretto.models.head import IGNORED_LABEL, Head
+from stretto.models.padding import Packed
+from stretto.models.parameters import Placement
+from stretto.models.spec import Spec, Task
+from stretto.models.stack import Cache, Stack
 
 
 class Output(NamedTuple):
     """Padded as the input was, with zeros at the padding."""
 
-    logits: Tensor | None  # [batch, length, vocabulary]; None for a model with no head
+    logits: Tensor | None  # [batch, length, outputs], or [batch, classes]; None for a model with no such head
     loss: Tensor | None
-    hidden_states: tuple[Tensor, ...] | None  # the embeddings and each layer's output, the last one normalised
+    hidden_states: tuple[Tensor, ...]  # the embeddings and each layer's output, the last one normalised
+    pooler_output: Tensor | None
+    encoder_hidden_states: tuple[Tensor, ...] | None
+
+    @property
+    def last_hidden_state(self) -> Tensor:
+        return self.hidden_states[-1]
 
 
 class Transformer(nn.Module):
-    rope_bits: Tensor | None
-
     def __init__(self, spec: Spec, placement: Placement, folder: Path | None = None) -> None:
-        """`folder` holds the model's tokenizer and generation config."""
+        """`folder` holds the model's tokenizer and its other settings."""
         super().__init__()
         self.spec, self.folder = spec, folder
-        self.token_table = placement.parameter(spec.vocabulary, spec.width)
-        self.position_table = None if spec.rope else placement.parameter(spec.context, spec.width)
-        self.blocks = nn.ModuleList(Block(spec, layer, placement) for layer in spec.layers)
-        self.final_norm = Normalization(spec.width, spec.norm_eps, spec.centered_norm, placement)
-        self.head = placement.parameter(spec.vocabulary, spec.width) if spec.has_head and not spec.tied_head else None
-        # Kept as integers, so that casting the model to 16 bits does not round the fp32 table.
-        rope_bits = spec.rope.table(placement.device).view(torch.int32) if spec.rope else None
-        self.register_buffer("rope_bits", rope_bits, persistent=False)
+        self.token_table = placement.parameter(spec.vocabulary, spec.body.input_width) if spec.vocabulary else None
+        self.encoder = Stack(spec.encoder, placement) if spec.encoder else None
+        self.body = Stack(spec.body, placement)
+        self.head = Head(spec.head, spec.body, spec.vocabulary, placement) if spec.head else None
 
     @property
     def device(self) -> torch.device:
-        return self.token_table.device
+        return next(self.parameters()).device
 
     @property
     def dtype(self) -> torch.dtype:
-        return self.token_table.dtype
+        return next(self.parameters()).dtype
 
-    def states(self, tokens: Tensor, batch: Batch, cache: Sequence[CacheLayer] | None = None) -> Iterator[Tensor]:
-        """The embeddings and then each layer's output, as [tokens, width]. No device value is read on the host."""
-        rope_table = None if self.rope_bits is None else self.rope_bits.view(torch.float32)
-        x = embed(tokens, self.token_table, batch.positions, self.position_table)
-        yield x
-        for index, block in enumerate(self.blocks):
-            x = block(x, batch, rope_table, None if cache is None else cache[index])
-            yield x
+    @property
+    def reader(self) -> Stack:
+        """The stack that reads the input."""
+        return self.body if self.encoder is None else self.encoder
 
-    def last_state(self, tokens: Tensor, batch: Batch, cache: Sequence[CacheLayer] | None = None) -> Tensor:
-        return deque(self.states(tokens, batch, cache), maxlen=1)[0]
+    def logits(self, last_state: Tensor, overlap: bool = False) -> Tensor:
+        """The head's fp32 output for the chosen rows of the body's last state."""
+        assert self.head is not None
+        return self.head(last_state, self.body.final_norm, self.token_table, overlap)
 
-    def logits(self, x: Tensor, overlap: bool = False) -> Tensor:
-        """fp32 logits for the chosen rows of the last state."""
-        weight = self.token_table if self.head is None else self.head
-        return linear(x, weight, norm=self.final_norm.value, float_output=True, overlap=overlap)
+    def cache_source(self, tokens: Tensor, batch: Batch, cache: Cache, slots: Tensor) -> None:
+        """Run the encoder, and store each layer's cross-attention keys and values, as far as there are slots."""
+        states = self.reader.output(self.reader(tokens, self.token_table, batch))
+        page_size = cache[0].keys.shape[2]
+        pages, rows = (slots // page_size).long(), (slots % page_size).long()
+        for block, layer in zip(self.body.blocks, cache, strict=True):
+            keys, values = block.source_keys(states)
+            layer.keys[pages, :, rows], layer.values[pages, :, rows] = keys[: len(slots)], values[: len(slots)]
 
     def forward(
         self,
-        input_ids: Tensor,
+        input_ids: Tensor | None = None,
         attention_mask: Tensor | None = None,
         labels: Tensor | None = None,
         *,
+        token_type_ids: Tensor | None = None,
+        pixel_values: Tensor | None = None,
+        decoder_input_ids: Tensor | None = None,
+        decoder_attention_mask: Tensor | None = None,
         output_hidden_states: bool = True,
     ) -> Output:
-        """input_ids: [batch, length], padded on either side. The loss is next-token cross-entropy on `labels`."""
-        mask = self._check(input_ids, attention_mask, labels)
-        tokens, batch = input_ids.to(self.device)[mask], Batch.from_mask(mask)
-        self._check_ids("input_ids", tokens)
+        """Inputs are padded on either side, and named and shaped as transformers' are.
 
-        def padded(x: Tensor) -> Tensor:
-            if len(x) == mask.numel():
-                return x.view(*mask.shape, x.shape[1])
-            return x.new_zeros(*mask.shape, x.shape[1]).index_put_((mask,), x)
-
-        hidden_states = loss = logits = None
-        if output_hidden_states:
-            *earlier, x = self.states(tokens, batch)
-            hidden_states = tuple(map(padded, (*earlier, normalize(x, self.final_norm.value))))
-        else:
-            x = self.last_state(tokens, batch)
-        if self.spec.has_head:
-            logits = self.logits(x)
-            if labels is not None:
-                # Each row predicts the next row's label, unless that row starts a sequence.
-                targets = labels.to(self.device, torch.int64)[mask].masked_fill(batch.positions == 0, IGNORED_LABEL)
-                self._check_ids("labels", targets[targets != IGNORED_LABEL])
-                loss = F.cross_entropy(logits, targets.roll(-1), ignore_index=IGNORED_LABEL)
-            logits = padded(logits)
-        return Output(logits, loss, hidden_states)
-
-    def _check(self, input_ids: Tensor, attention_mask: Tensor | None, labels: Tensor | None) -> Tensor:
-        """Check the padded inputs, and return the mask of real tokens."""
-        if input_ids.ndim != 2 or input_ids.dtype not in (torch.int32, torch.int64):
-            raise ValueError(
-                f"input_ids must be integers [batch, length], not {input_ids.dtype} {list(input_ids.shape)}"
+        Without `output_hidden_states`, only the last hidden state is kept.
+        """
+        spec, device = self.spec, self.device
+        name, inputs = (
+            "pixel_values" if spec.body.patches else "input_ids",
+            pixel_values if input_ids is None else input_ids,
+        )
+        if inputs is None:
+            raise ValueError(f"This model needs {name}")
+        packed = Packed(name, inputs, attention_mask, token_type_ids, self.reader.spec, spec.vocabulary, device)
+        x, output, hidden_states = self._run(self.reader, packed, packed.batch, output_hidden_states)
+        encoder_hidden_states = None
+        if self.encoder is not None:
+            targets = self._shifted(labels) if decoder_input_ids is None else decoder_input_ids
+            if len(targets) != len(inputs):
+                raise ValueError(f"The decoder has {len(targets)} sequences, but the encoder has {len(inputs)}")
+            encoded, encoder_hidden_states = packed.batch, hidden_states
+            packed = Packed(
+                "decoder_input_ids", targets, decoder_attention_mask, None, spec.body, spec.vocabulary, device
             )
-        for name, tensor in (("attention_mask", attention_mask), ("labels", labels)):
-            if tensor is not None and tensor.shape != input_ids.shape:
-                raise ValueError(f"{name} has shape {list(tensor.shape)}, but input_ids has {list(input_ids.shape)}")
-        if labels is not None and not self.spec.has_head:
-            raise ValueError("labels were given, but this checkpoint has no language-model head")
-        mask = (torch.ones_like(input_ids) if attention_mask is None else attention_mask).to(self.device) != 0
-        if mask.shape[1] > self.spec.context and len(mask) and (longest := int(mask.sum(1).max())) > self.spec.context:
-            raise ValueError(f"A sequence has {longest} tokens, but the model's limit is {self.spec.context}")
-        return mask
+            source = Source(packed.batch.queries, packed.batch.longest, encoded.queries, encoded.longest, output)
+            batch = dataclasses.replace(packed.batch, source=source)
+            x, _, hidden_states = self._run(self.body, packed, batch, output_hidden_states)
 
-    def _check_ids(self, name: str, ids: Tensor) -> None:
-        outside = ids[(ids < 0) | (ids >= self.spec.vocabulary)]
-        if len(outside):
-            raise ValueError(f"{name} holds the id {int(outside[0])}, outside the vocabulary of {self.spec.vocabulary}")
+        if self.head is None or spec.task is Task.POOLING:
+            if labels is not None:
+                raise ValueError("labels were given, but this checkpoint has no head that predicts any")
+            pooled = None if self.head is None else self.logits(packed.first_rows(x))
+            return Output(None, None, hidden_states, pooled, encoder_hidden_states)
+        logits = self.logits(packed.first_rows(x) if self.head.reads_first_row else x)
+        loss = None if labels is None else self.head.loss(logits, self._targets(labels, packed))
+        logits = logits if self.head.reads_first_row else packed.pad(logits)
+        return Output(logits, loss, hidden_states, None, encoder_hidden_states)
+
+    def _run(
+        self, stack: Stack, packed: Packed, batch: Batch, keep_all: bool
+    ) -> tuple[Tensor, Tensor, tuple[Tensor, ...]]:
+        """A stack's last state, its output, and its padded hidden states."""
+        arguments = (packed.inputs, self.token_table, batch)
+        *earlier, last = stack.states(*arguments) if keep_all else [stack(*arguments)]
+        output = stack.output(last)
+        return last, output, tuple(map(packed.pad, (*earlier, output)))
+
+    def _shifted(self, labels: Tensor | None) -> Tensor:
+        """Teacher forcing: the decoder reads the start token, and then each label but the last."""
+        if labels is None:
+            raise ValueError("An encoder-decoder needs decoder_input_ids or labels")
+        assert self.spec.start_token is not None
+        shifted = labels.roll(1, -1)
+        shifted[..., 0] = self.spec.start_token
+        return shifted.masked_fill(shifted == IGNORED_LABEL, self.spec.pad_token)
+
+    def _targets(self, labels: Tensor, packed: Packed) -> Tensor:
+        """The label of each row of logits."""
+        if self.spec.task is Task.SEQUENCE_CLASS:
+            return labels.to(self.device)
+        targets = packed.pack("labels", labels)
+        if self.spec.task is Task.NEXT_TOKEN and self.encoder is None:
+            # Each row predicts the next row's label, unless that row starts a sequence.
+            return targets.masked_fill(packed.batch.positions == 0, IGNORED_LABEL).roll(-1)
+        return targets

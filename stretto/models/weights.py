@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,8 +21,13 @@ class Weight(NamedTuple):
 
     ours: str
     theirs: str
-    rows: slice = slice(None)  # where several of theirs are stacked into one of ours
+    rows: slice | None = slice(None)  # where several of theirs are stacked into one of ours; None adds a dimension
     transposed: bool = False
+    aliases: tuple[str, ...] = ()  # other names that a tied tensor may be stored under, as well or instead
+    optional: bool = False  # zero where it is absent
+
+    def find(self, stored: dict[str, "StoredTensor"]) -> "StoredTensor | None":
+        return next((stored[name] for name in (self.theirs, *self.aliases) if name in stored), None)
 
     def view(self, model: nn.Module) -> Tensor:
         part = model.get_parameter(self.ours).detach()[self.rows]
@@ -48,19 +53,17 @@ class StoredTensor(NamedTuple):
         return self.shape == other.shape and all(torch.equal(ours, theirs) for (_, ours), (_, theirs) in pairs)
 
 
-def list_tensors(files: Iterable[Path], prefix: str) -> dict[str, StoredTensor]:
-    """Every tensor in the files, by its name without the family's optional prefix."""
+def list_tensors(files: Iterable[Path], canonical_name: Callable[[str], str]) -> dict[str, StoredTensor]:
+    """Every tensor in the files, by the name that its family's table knows it by."""
     tensors: dict[str, StoredTensor] = {}
     for path in files:
         try:
             with safetensors.safe_open(path, "pt") as file:
                 for name in file.keys():  # noqa: SIM118
-                    if name.removeprefix(prefix) in tensors:
+                    if canonical_name(name) in tensors:
                         raise CheckpointError(f"The checkpoint holds the tensor {name} twice")
                     header = file.get_slice(name)
-                    tensors[name.removeprefix(prefix)] = StoredTensor(
-                        path, name, header.get_shape(), header.get_dtype()
-                    )
+                    tensors[canonical_name(name)] = StoredTensor(path, name, header.get_shape(), header.get_dtype())
         except safetensors.SafetensorError as error:
             raise CheckpointError(f"{path} is not a whole safetensors file: {error}") from error
     return tensors
@@ -68,12 +71,17 @@ def list_tensors(files: Iterable[Path], prefix: str) -> dict[str, StoredTensor]:
 
 def read_weights(model: nn.Module, table: Sequence[Weight], stored: dict[str, StoredTensor], strays: str) -> None:
     """`strays` matches the tensors that checkpoints may hold and that mean nothing. Any other surplus is an error."""
-    wanted = {weight.theirs for weight in table}
-    if missing := sorted(wanted - stored.keys()):
+    wanted = {name for weight in table for name in (weight.theirs, *weight.aliases)}
+    if missing := sorted(weight.theirs for weight in table if not (weight.find(stored) or weight.optional)):
         raise CheckpointError(f"The checkpoint lacks {_some(missing)}")
     if surplus := sorted(name for name in stored.keys() - wanted if not re.fullmatch(strays, name)):
         raise CheckpointError(f"The checkpoint holds {_some(surplus)}, which its config.json does not explain")
-    pairs = [(weight.view(model), stored[weight.theirs]) for weight in table]
+    pairs = []
+    for weight in table:
+        if source := weight.find(stored):
+            pairs.append((weight.view(model), source))
+        else:
+            weight.view(model).zero_()
     for target, source in pairs:
         if source.shape != list(target.shape):
             raise CheckpointError(

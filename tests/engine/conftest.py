@@ -3,14 +3,15 @@ import math
 import pytest
 
 import stretto
-from stretto.engine.graphs import Graphs
 
 
-class Rerun(Graphs):
+def rerun_instead_of_replaying(graphs):
     """Stands in for CUDA graphs on a CPU: the same buckets, filler rows and buffers, run again and not replayed."""
+    graphs.enabled, graphs.capture = True, graphs.replays.__setitem__
 
-    def capture(self, shape, step):
-        self.replays[shape] = step
+
+def runner_of(engine):
+    return engine._generator.loop.runner
 
 
 @pytest.fixture
@@ -24,12 +25,15 @@ def make_engine(checkpoint):
     def make(model="llama", device="cpu", dtype="float32", **options):
         source = checkpoint(model) if isinstance(model, str) else model
         engine = stretto.Engine(source, device, dtype, **dict(page_size=4) | options)
-        runner = engine._loop.runner
-        for layer in runner.cache:
+        if engine.device.type == "cpu" and options.get("cuda_graphs", True):
+            if engine.model.token_table is not None:
+                rerun_instead_of_replaying(engine._encoder.runner.graphs)
+            if "generate" in engine.tasks:
+                rerun_instead_of_replaying(runner_of(engine).graphs)
+                engine._generator.loop.lag = 1
+        for layer in runner_of(engine).cache if "generate" in engine.tasks else ():
             layer.keys.fill_(math.nan)
             layer.values.fill_(math.nan)
-        if engine.device.type == "cpu" and options.get("cuda_graphs", True):
-            engine._loop.lag, runner.graphs = 1, Rerun(engine.limits, engine.device)
         engines.append(engine)
         return engine
 

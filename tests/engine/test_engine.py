@@ -2,6 +2,7 @@
 
 import gc
 import math
+import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,6 +13,7 @@ import transformers
 
 import stretto
 from tests.checkpoints import CONTEXT, VARIANTS, VOCABULARY, edit_json, peer_model, peer_tokens, random_prompts
+from tests.engine.conftest import runner_of
 from tests.kernels.test_sampling import assert_follows
 
 PROMPT = [5, 6, 7]
@@ -120,6 +122,10 @@ def test_a_setting_that_we_lack_is_not_ignored(configured):
         (PROMPT, dict(logit_bias={VOCABULARY: 1}), "token id in logit_bias"),
         (PROMPT, dict(logit_bias={1: math.inf}), "finite logit_bias"),
         (PROMPT, dict(stop=[""]), "none of them empty"),
+        (PROMPT, dict(num_beams=17), "num_beams must be an integer from 1 to 16"),
+        (PROMPT, dict(num_beams=2, n=3), r"n \(3\) exceeds num_beams"),
+        (PROMPT, dict(num_beams=2, temperature=1), "cannot be combined with sampling"),
+        (PROMPT, dict(num_beams=2, stop="a"), "cannot be combined with stop"),
         (PROMPT, dict(ignore_eos="no"), "True or False"),
     ],
 )
@@ -166,7 +172,7 @@ def fail_once(engine, monkeypatch, error):
         monkeypatch.undo()
         raise error
 
-    monkeypatch.setattr(engine.model.blocks[1], "forward", forward)
+    monkeypatch.setattr(engine.model.body.blocks[1], "forward", forward)
 
 
 def test_an_interrupt_in_mid_step_loses_nothing(engine, monkeypatch):
@@ -220,7 +226,7 @@ def test_the_memory_comes_back_without_the_garbage_collector(ending, checkpoint,
     gc.disable()
     engine = stretto.Engine(checkpoint())
     engine.generate(PROMPT, max_new_tokens=3)
-    held = [weakref.ref(x) for x in (engine._loop.runner.cache[0].keys, engine.model.token_table)]
+    held = [weakref.ref(x) for x in (runner_of(engine).cache[0].keys, engine.model.token_table)]
     if ending == "close":
         engine.close()
     else:
@@ -235,6 +241,23 @@ def test_a_closed_engine_says_so(checkpoint):
         unfinished.result()
     with pytest.raises(RuntimeError, match="closed"):
         engine.generate(PROMPT)
+
+
+def test_closing_does_not_wait_for_another_threads_request(checkpoint):
+    engine = stretto.Engine(checkpoint("t5"))
+    long = engine.submit(PROMPT, max_new_tokens=2000)
+    with ThreadPoolExecutor(1) as thread:
+        pending = thread.submit(long.result)
+        while not long.token_ids:
+            time.sleep(0.001)
+        engine.close()
+        with pytest.raises(stretto.GenerationError, match="closed"):
+            pending.result()
+
+
+def test_a_control_token_may_be_a_stop_string(engine):
+    done = engine.generate(PROMPT, logit_bias={1: 100}, stop="<turn>")
+    assert (done.text, done.token_ids, done.finish_reason) == ("", [1], "stop")
 
 
 def test_random_weights_need_only_a_config(tmp_path):

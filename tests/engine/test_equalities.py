@@ -6,6 +6,7 @@ import torch
 import stretto
 from stretto.kernels.backend import Path
 from tests.checkpoints import ARCHITECTURES, CONTEXT, peer_model, peer_tokens, random_prompts
+from tests.engine.conftest import runner_of
 
 SAMPLED = dict(temperature=1.3, top_k=40, top_p=0.95, seed=7, repetition_penalty=1.2, frequency_penalty=0.5)
 
@@ -21,7 +22,7 @@ def test_our_kernels_generate_transformers_tokens(variant, make_engine, device):
     with stretto.record_paths() as calls:
         ours = engine.generate(prompts, max_new_tokens=4)
     assert tokens(ours) == [peer_tokens(peer_model(variant), prompt, 4) for prompt in prompts]
-    assert {call.path for call in calls} == {Path.TRITON, Path.CUBLAS}
+    assert {call.path for call in calls} == {Path.TRITON}
     assert {"attention", "paged_attention", "linear", "sampling"} <= {op for op, path in calls if path is Path.TRITON}
 
 
@@ -93,7 +94,7 @@ def test_a_full_cache_ends_with_length(limits, room, make_engine):
 def test_filler_rows_write_nothing(make_engine, device):
     engine = make_engine(device=device, page_size=16, max_batch_size=4)
     engine.generate(random_prompts(2, 2, 2), max_new_tokens=3)
-    runner = engine._loop.runner
+    runner = runner_of(engine)
     assert [shape.sequences for shape in runner.graphs.replays] == [4]
     assert all(int(x.isfinite().all(3).all(1).sum()) == 3 * 4 for layer in runner.cache for x in layer[:2])
 
@@ -109,18 +110,27 @@ def test_prefill_builds_logits_only_for_rows_that_sample(make_engine, monkeypatc
 def test_replaced_weights_invalidate_graphs_and_prefixes(make_engine):
     engine, other, (prompt,) = make_engine("llama"), make_engine("llama-yarn"), random_prompts(13)
     before = engine.generate(prompt, max_new_tokens=6)
-    stale = dict(engine._loop.runner.graphs.replays)
+    stale = dict(runner_of(engine).graphs.replays)
     engine.model.load_state_dict({name: x * 1.5 for name, x in other.model.state_dict().items()}, assign=True)
     after = engine.generate(prompt, max_new_tokens=6)
     assert after != before
     assert after == make_engine(engine.model).generate(prompt, max_new_tokens=6)
-    assert all(engine._loop.runner.graphs.replays[shape] is not replay for shape, replay in stale.items())
+    assert all(runner_of(engine).graphs.replays[shape] is not replay for shape, replay in stale.items())
     assert engine.stats().reused_tokens == 0
+
+
+def test_an_overflow_in_one_prompt_does_not_spoil_its_prefix_for_others(make_engine):
+    engine, (prefix,) = make_engine(), random_prompts(13)
+    with torch.no_grad():
+        engine.model.token_table[2] = torch.nan
+    with pytest.raises(stretto.GenerationError):
+        engine.generate([*prefix, 2])
+    assert engine.generate(prefix, max_new_tokens=3).token_ids == peer_tokens(peer_model("llama"), prefix, 3)
 
 
 def test_a_borrowed_model_may_change_without_a_trace(make_engine, checkpoint):
     model, (prompt,) = stretto.load(checkpoint(), "cpu"), random_prompts(13)
     engine = make_engine(model)
     engine.generate(prompt, max_new_tokens=6)
-    model.blocks[0].qkv.weight.data.neg_()
+    model.body.blocks[0].qkv.weight.data.neg_()
     assert engine.generate(prompt, max_new_tokens=6) == make_engine(model).generate(prompt, max_new_tokens=6)

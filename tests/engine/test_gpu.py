@@ -11,6 +11,7 @@ import transformers
 
 import stretto
 from tests.checkpoints import random_prompts
+from tests.engine.conftest import runner_of
 
 pytestmark = pytest.mark.gpu
 
@@ -38,7 +39,7 @@ def test_overlapped_graphs_equal_eager_steps_to_the_bit(shape, rows, make_engine
         for graphs in (True, False)
     )
     assert graphed.generate(prompts, **options) == eager.generate(prompts, **options)
-    assert graphed._loop.runner.graphs.replays
+    assert runner_of(graphed).graphs.replays
 
 
 def test_16_bit_logprobs_stay_near_fp32(shape, make_engine, device):
@@ -58,13 +59,13 @@ def test_a_warmed_engine_compiles_nothing(make_engine, device, monkeypatch):
 
     engine, compiled = make_engine("qwen3", device, "bfloat16", max_batch_size=40, max_step_tokens=50), []
     engine.warm_up()
-    graphs = len(engine._loop.runner.graphs.replays)
+    graphs = len(runner_of(engine).graphs.replays)
     monkeypatch.setattr(triton.knobs.runtime, "jit_post_compile_hook", lambda **event: compiled.append(event["repr"]))
     requests = [engine.submit(p, max_new_tokens=len(p) % 23 + 1, top_p=0.9) for p in random_prompts(*range(1, 130))]
     for request in requests:
         request.result()
     assert compiled == []
-    assert len(engine._loop.runner.graphs.replays) == graphs
+    assert len(runner_of(engine).graphs.replays) == graphs
 
 
 def test_building_and_closing_20_times_leaves_memory_level(checkpoint, device):
@@ -86,6 +87,15 @@ def test_two_engines_on_two_threads_and_streams(make_engine, device):
     with ThreadPoolExecutor(2) as threads:
         first, second = threads.map(run, engines)
     assert first == second == make_engine(device=device, cuda_graphs=False).generate(prompts, max_new_tokens=60)
+
+
+def test_closing_one_engine_leaves_the_graphs_of_another(shape, make_engine, device):
+    first, second = (make_engine(shape, device, None, random_weights=True, cache_tokens=8192) for _ in range(2))
+    prompts, options = random_prompts(*[3] * 96), dict(max_new_tokens=4, ignore_eos=True)  # enough rows for cuBLAS
+    first.generate(prompts, **options)
+    before = second.generate(prompts, **options)
+    first.close()
+    assert second.generate(prompts, **options) == before
 
 
 def test_with_no_c_compiler_the_error_says_so(checkpoint, tmp_path):

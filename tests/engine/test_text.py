@@ -7,11 +7,10 @@ from tests.checkpoints import byte_fallback_tokenizer, byte_level_tokenizer
 
 
 @pytest.fixture(scope="module", params=[byte_level_tokenizer, byte_fallback_tokenizer])
-def tokenizer(request, tmp_path_factory):
-    file, built = tmp_path_factory.mktemp("tokenizer") / "tokenizer.json", request.param()
+def tokenizer(request):
+    built = request.param()
     built.enable_truncation(3)  # must be ignored
-    built.save(str(file))
-    return Tokenizer(file)
+    return Tokenizer(built)
 
 
 class Pieces:

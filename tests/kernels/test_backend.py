@@ -70,7 +70,7 @@ def run_every_length():
 
 def test_lengths_1_to_300_take_few_compiles():
     counts = Counter(name for name, _ in {kernel[:2] for kernel in compile_launches(90, run_every_length)})
-    assert counts.pop("vector_kernel") == counts.pop("sliced_kernel") == 2
+    assert [counts.pop(f"{form}_kernel") for form in ("vector", "sliced")] == [2, 2]
     assert set(counts.values()) == {1}
 
 
@@ -84,7 +84,7 @@ def test_four_threads_make_the_first_call_together(device):
 def test_a_full_graph_compile_equals_eager(device):
     compiled = torch.compile(layer, fullgraph=True, backend="inductor" if device.type == "cuda" else "aot_eager")
     weight = torch.randn(48, 16, device=device)
-    for length in (3, 17, 33):
+    for length in (3, 17, 33, 70):
         x = torch.randn(16, length, device=device).T
         extents = (torch.tensor([n], dtype=torch.int32, device=device) for n in (0, length))
         arguments = (x, weight, *extents)

@@ -9,22 +9,28 @@ class TestEmbedding(Levels):
         "tokens": dict(tokens=[4, 0, 4, 9], width=17),
         "positions": dict(tokens=[9, 1], width=1025, learned=True, layout="sliced"),
         "transposed": dict(tokens=[3], width=8, learned=True, layout="transposed"),
+        "types": dict(tokens=[4, 0, 7], width=17, learned=True, types=[1, 0, 1], scale=2.5),
+        "first-type": dict(tokens=[4, 0], width=17, types=()),
         "no-tokens": dict(tokens=[], width=17),
     }
     model_cases = {"gpt2": dict(tokens=[7, 2, 5], width=768, learned=True)}
 
-    def inputs(self, make, tokens, width, learned=False, layout="dense"):
+    def inputs(self, make, tokens, width, learned=False, layout="dense", types=None, scale=1.0):
         return dict(
             tokens=make.ints(tokens),
             token_table=make(10, width, layout=layout),
             positions=make.ints(range(1, len(tokens) + 1)),
             position_table=make(5, width, layout=layout) if learned else None,
+            types=make.ints(types) if types else None,
+            type_table=None if types is None else make(2, width),
+            scale=scale,
         )
 
     call = staticmethod(embed)
 
-    def definition(self, tokens, token_table, positions, position_table):
-        return token_table[tokens] + (0 if position_table is None else position_table[positions])
+    def definition(self, tokens, token_table, positions, position_table, types, type_table, scale):
+        typed = 0 if type_table is None else type_table[0 if types is None else types]
+        return token_table[tokens] * scale + typed + (0 if position_table is None else position_table[positions])
 
 
 def test_an_id_outside_the_table_reads_nothing(device):

@@ -28,7 +28,10 @@ class TestLinear(Levels):
         "streamed-everything": dict(shape=(4, 1100, 17), **EVERYTHING),
         "too-wide-for-registers": dict(shape=(1, 16385, 3), residual=True),
         "no-rows": dict(shape=(0, 17, 5), norm="rms"),
-        "many-rows": dict(shape=(17, 24, 9), **EVERYTHING),
+        "sliced-two-tiles": dict(shape=(17, 24, 9), **EVERYTHING),
+        "streamed-64": dict(shape=(33, 24, 9), **EVERYTHING),
+        "many-rows": dict(shape=(65, 24, 9), **EVERYTHING),
+        "many-rows-gelu": dict(shape=(129, 72, 136), norm="layer", bias=True, activation="gelu"),
     }
     model_cases = {
         "gpt2-up": dict(shape=(1, 768, 3072), **GPT2_UP, overlap=True),
@@ -38,6 +41,8 @@ class TestLinear(Levels):
         "0.6b-up-4": dict(shape=(4, 1024, 3072), **LLAMA_UP, overlap=True),
         "gpt2-down-4": dict(shape=(4, 3072, 768), bias=True, residual=True, overlap=True),
         "1b-up-16": dict(shape=(16, 2048, 8192), **LLAMA_UP, overlap=True),
+        "bart-up-64": dict(shape=(64, 1024, 4096), bias=True, activation="gelu", overlap=True),
+        "bert-up-bulk": dict(shape=(4096, 768, 3072), bias=True, activation="gelu"),
         "gpt2-head-8": dict(shape=(8, 768, 50257), norm="layer", float_output=True, overlap=True),
     }
 
@@ -72,16 +77,25 @@ def test_the_cpu_products_match_the_reference(rows, threads, request):
     assert_as_accurate(linear(**inputs), reference.linear(**inputs), exact)
 
 
-@pytest.mark.parametrize(("rows", "path"), [(16, Path.TRITON), (17, Path.CUBLAS)])
-def test_up_to_16_rows_take_our_kernel(rows, path, device):
+@pytest.mark.parametrize(("rows", "path"), [(64, Path.TRITON), (65, Path.CUBLAS)])
+def test_few_rows_take_our_kernel(rows, path, device):
     with record_paths() as calls:
         linear(torch.ones(rows, 8, device=device), torch.ones(4, 8, device=device))
     assert calls == [("linear", path)]
 
 
+def test_gelu_is_fused_into_a_large_product(device):
+    x = torch.linspace(-12, 12, 2048, device=device).view(256, 8).half()
+    weight = torch.eye(8, device=device).half()
+    with record_paths() as calls:
+        y = linear(x, weight, torch.zeros_like(weight[0]), activation="gelu")
+    assert calls == [("linear", Path.TRITON)]
+    assert_as_accurate(y, torch.nn.functional.gelu(x), torch.nn.functional.gelu(x.double()))
+
+
 def test_logits_keep_what_16_bits_would_round_away(device):
     x, weight = (torch.tensor([values], dtype=torch.float16, device=device) for values in ([2048, 1], [1, 1]))
-    for rows in (1, 4, 17) if device.type == "cuda" else (1, 4):
+    for rows in (1, 4, 65) if device.type == "cuda" else (1, 4):
         assert linear(x.expand(rows, 2), weight, float_output=True).flatten().tolist() == [2049] * rows
 
 

@@ -1,12 +1,13 @@
 import math
+import random
 
 import pytest
 import torch
 
-from stretto.kernels.paged_attention import CacheLayer, arrival_counters, decode_attention, launch
+from stretto.kernels.paged_attention import CacheLayer, Lineage, arrival_counters, decode_attention, launch
 from stretto.kernels.runtime import Hardware
 from tests.kernels.levels import Levels
-from tests.kernels.test_attention import define_attention, paged, sequence_of
+from tests.kernels.test_attention import packed, paged, sequence_of
 from tests.kernels.test_rotary import define_rotation, make_rotation, written
 
 
@@ -23,6 +24,10 @@ class TestPagedAttention(Levels):
         "window-and-split": dict(lengths=[1000], window=600, page_size=64),
         "many-rows": dict(lengths=[200, 0, 129, *range(1, 8)], heads=(4, 4)),
         "large-group": dict(lengths=[150], heads=(18, 1)),
+        "lead-across-a-page": dict(lengths=[400], size=64, page_size=256, window=300),
+        "wide-lead-across-a-page": dict(lengths=[2100], heads=(1, 1), size=256, page_size=64),
+        "relative-bias": dict(lengths=[1, 5, 300], heads=(4, 2), rotary=False, reach=9, scale=1.0),
+        "beams": dict(lengths=[300, 70, 9], beams=True, page_size=64),
         "no-rows": dict(lengths=[]),
     }
     model_cases = {
@@ -30,6 +35,9 @@ class TestPagedAttention(Levels):
         "8b-long": dict(lengths=[8192], heads=(32, 8), size=128, page_size=64, overlap=True),
         "1b-16": dict(lengths=range(0, 2048, 128), heads=(32, 8), size=64, page_size=16, window=1500, overlap=True),
         "qwen3-64": dict(lengths=range(1, 513, 8), heads=(16, 8), size=128, head_norm=True, page_size=64),
+        "t5-beams": dict(
+            lengths=[60] * 4, heads=(8, 8), size=64, rotary=False, page_size=64, reach=128, beams=True, overlap=True
+        ),
         "size-256": dict(lengths=[500], heads=(8, 1), size=256, page_size=64),
     }
 
@@ -43,10 +51,19 @@ class TestPagedAttention(Levels):
         layout="dense",
         rotary=True,
         head_norm=False,
+        reach=None,
+        beams=False,
         **options,
     ):
-        keys, values, extents = paged(make, list(lengths), heads[1], size, page_size, unwritten=1)
+        keys, values, extents = paged(make, list(lengths), heads[1], size, page_size, unwritten=0 if beams else 1)
         longest = max(lengths, default=1)
+        if reach:
+            options["relative_bias"] = make(heads[0], 2 * reach + 1)
+        if beams:  # every row but the second has its tokens in a shuffled order
+            starts = packed(make, list(lengths)).starts.index_fill_(0, make.ints([1]).long(), -1)
+            options["lineage"] = Lineage(
+                starts, make.ints([at for n in lengths for at in random.Random(0).sample(range(n), n)])
+            )
         return {
             "qkv": make(len(lengths), heads[0] + 2 * heads[1], size, layout=layout),
             "heads": heads[0],
@@ -59,16 +76,27 @@ class TestPagedAttention(Levels):
     def call(self, cache, **inputs):
         return decode_attention(cache=cache, **inputs), *written(cache[:2])
 
-    def definition(self, qkv, heads, cache, extents, longest, rotation, window=None, scale=None):
+    def definition(
+        self, qkv, heads, cache, extents, longest, rotation, window=None, scale=None, relative_bias=None, lineage=None
+    ):
         q, k, v = define_rotation(qkv, heads, (extents.lengths - 1).clamp(min=0), rotation)
         out = torch.zeros_like(q)
         for row, length in enumerate(extents.lengths.tolist()):
-            if length:
-                page, place = divmod(length - 1, cache.keys.shape[2])
-                slot = (extents.pages[extents.starts[row] + page], slice(None), place)
-                cache.keys[slot], cache.values[slot] = k[row], v[row]
-                own = (sequence_of(x, extents, row) for x in cache[:2])
-                out[row] = define_attention(q[row : row + 1], *own, True, window, scale)[0]
+            if not length:
+                continue
+            is_beam = lineage and lineage.starts[row] >= 0
+            order = lineage.places[lineage.starts[row] :][:length] if is_beam else torch.arange(length)
+            page, place = divmod(int(order[-1]), cache.keys.shape[2])
+            slot = (extents.pages[extents.starts[row] + page], slice(None), place)
+            cache.keys[slot], cache.values[slot] = k[row], v[row]
+            seen = order[-(window or length) :]
+            keys, values = (
+                sequence_of(x, extents, row)[seen].repeat_interleave(heads // k.shape[1], 1) for x in cache[:2]
+            )
+            scores = torch.einsum("hd,khd->hk", q[row], keys) * (scale or q.shape[2] ** -0.5)
+            if relative_bias is not None:
+                scores += relative_bias[:, (torch.arange(1 - len(seen), 1) + relative_bias.shape[1] // 2).clamp(min=0)]
+            out[row] = torch.einsum("hk,khd->hd", scores.softmax(1), values)
         return out, *written(cache[:2])
 
 

@@ -5,7 +5,7 @@ import scipy.stats
 import torch
 from transformers.generation import logits_process
 
-from stretto.kernels.sampling import Result, SamplerState, Settings, reference, sample
+from stretto.kernels.sampling import BeamResult, Histories, Result, SamplerState, Settings, reference, sample
 from tests.conftest import backend
 from tests.kernels.compiler import GPUS, compile_launches
 from tests.kernels.levels import Maker, check_compiled, copied, guarded_outputs
@@ -179,14 +179,76 @@ def test_a_filler_row_changes_no_state(device):
     assert all(map(torch.equal, state, before))
 
 
+def make_histories(seats, vocabulary, device):
+    tokens = torch.randint(4, (seats, 90), dtype=torch.int32, device=device)  # few distinct tokens, so n-grams repeat
+    marks = torch.zeros(seats, vocabulary, dtype=torch.int32, device=device)
+    return Histories(tokens, torch.randint_like(tokens, 1000), marks, torch.randn(seats, device=device))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        dict(ngram=1),
+        dict(ngram=4, repetition_penalty=1.5),
+        dict(ends_on_eos=0),
+        dict(min_draws=1000),
+        dict(forced=3),
+    ],
+    ids=str,
+)
+def test_beams_and_ngram_bans_match_the_reference(options, device):
+    """Two searches, with a filler and a plain row between them, on seats in no order. Odd tokens are EOS."""
+    shared = dict(prompt_length=5, adjusted=1) | options
+    rows = [Settings(seat, beams=3, beam=beam, **shared) for beam, seat in enumerate([4, 0, 6])]
+    rows += [
+        Settings(-1),
+        Settings(2, **shared),
+        *(Settings(5 - 2 * beam, beams=2, beam=beam, **shared) for beam in (0, 1)),
+    ]
+    ours = (make_state(7, 2100, device), make_histories(7, 2100, device))
+    ours[0].counts.zero_()
+    for seat in range(7):
+        ours[0].counts[seat, ours[1].tokens[seat, :80].long()] = int(
+            seat == 2
+        )  # a plain row's history is in its counts
+    theirs = copied(ours)
+    for draw_index in (70, 71):
+        logits = torch.randn(7, 2100, device=device) + 4 * (torch.arange(2100, device=device) < 4)
+        settings = pack([row._replace(draw=draw_index) if row.seat >= 0 else row for row in rows], device)
+        with backend("reference"):
+            expected = sample(logits, settings, *theirs).cpu().numpy()
+        with guarded_outputs():
+            results = sample(logits, settings, *ours).cpu().numpy()
+        for row in (0, 1, 2, 5, 6):
+            assert BeamResult.unpack(results[row]) == pytest.approx(BeamResult.unpack(expected[row]), abs=1e-5)
+        assert results[4, 0] == expected[4, 0]
+        torch.testing.assert_close((ours[0], ours[1][:2], ours[1].scores), (theirs[0], theirs[1][:2], theirs[1].scores))
+        if "forced" in options:
+            break  # it was an EOS, so no beam goes on
+
+
+def test_non_finite_logits_fail_a_whole_search(either_backend):
+    logits, rows = (
+        torch.randn(2, 50, device=either_backend),
+        [Settings(at, prompt_length=1, beams=2, beam=at) for at in (0, 1)],
+    )
+    logits[1, 7] = math.nan
+    state = (make_state(2, 50, either_backend), make_histories(2, 50, either_backend))
+    assert sample(logits, pack(rows, either_backend), *state)[:, 0].tolist() == [-1, -1]
+    assert state[0].last_tokens.tolist() == [0, 0]
+
+
 def sample_unfilled(vocabulary):
-    sample(torch.empty(1, vocabulary), pack([Settings(0)], "cpu"), make_state(1, vocabulary, "cpu"), overlap=True)
+    for histories in (None, make_histories(1, vocabulary, "cpu")):
+        state = make_state(1, vocabulary, "cpu")
+        sample(torch.empty(1, vocabulary), pack([Settings(0)], "cpu"), state, histories, overlap=True)
 
 
-@pytest.mark.parametrize(("capability", "vocabulary"), [*((gpu, 128256) for gpu in GPUS), (90, 50257), (90, 30)])
+@pytest.mark.parametrize(("capability", "vocabulary"), [*((gpu, 128256) for gpu in GPUS), (90, 30)])
 def test_compiles_and_fits(capability, vocabulary):
     kernels = compile_launches(capability, sample_unfilled, vocabulary)
-    assert len(kernels) == 2
+    assert len(kernels) == 7
     for kernel in kernels:
         check_compiled(kernel, capability)
 

@@ -17,7 +17,7 @@ def test_outputs_match_transformers(variant, checkpoint):
     labels = ids.masked_fill(torch.rand(ids.shape) < 0.2, -100)
     ours = stretto.load(checkpoint(variant), "cpu")(ids, labels=labels)
     theirs = peer_model(variant)(ids, labels=labels, output_hidden_states=True)
-    torch.testing.assert_close(ours, (theirs.logits, theirs.loss, theirs.hidden_states), **CLOSE)
+    torch.testing.assert_close(ours[:3], (theirs.logits, theirs.loss, theirs.hidden_states), **CLOSE)
 
 
 @pytest.mark.parametrize("variant", ARCHITECTURES)
@@ -55,7 +55,7 @@ def test_casting_to_bf16_keeps_positions_256_and_257_apart(own_checkpoint):
     folder = own_checkpoint()
     edit_json(folder / "config.json", max_position_embeddings=300)
     model = stretto.load(folder, "cpu").to(torch.bfloat16)
-    first_cosines = model.rope_bits.view(torch.float32)[256:258, 0]
+    first_cosines = model.body.rope_bits.view(torch.float32)[256:258, 0]
     torch.testing.assert_close(first_cosines, torch.tensor([256.0, 257.0]).cos())
 
 

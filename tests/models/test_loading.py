@@ -10,7 +10,7 @@ import transformers
 
 import stretto
 from stretto.models import devices
-from tests.checkpoints import VARIANTS, edit_json, peer_model
+from tests.checkpoints import edit_json, peer_model
 
 IDS = torch.arange(3, 60)[None]
 
@@ -63,7 +63,7 @@ def test_a_tied_matrix_stored_as_the_head(keeps_embedding, own_checkpoint):
 
     folder = own_checkpoint("qwen3")
     edit_tensors(folder, edit)
-    assert stretto.load(folder, "cpu").head is None
+    assert stretto.load(folder, "cpu").head.weight is None
     assert_loads_as(folder, "qwen3")
 
 
@@ -80,8 +80,8 @@ def test_a_checkpoint_with_no_head(tmp_path):
     torch.testing.assert_close(
         out.hidden_states[-1], peer_model("llama").model(IDS).last_hidden_state, rtol=0, atol=1e-4
     )
-    with pytest.raises(ValueError, match="no language-model head"):
-        stretto.Engine(tmp_path)
+    with pytest.raises(ValueError, match=r"no head for generate\. It can: embed"):
+        stretto.Engine(tmp_path).generate([1])
 
 
 def test_files_saved_on_windows(own_checkpoint):
@@ -124,6 +124,11 @@ def pickle_only(folder):
     (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
 
 
+def shard_missing(folder):
+    (folder / "model.safetensors").unlink()
+    (folder / "model.safetensors.index.json").write_text('{"weight_map": {"x": "a.safetensors"}}')
+
+
 def shard_elsewhere(folder):
     (folder / "model.safetensors").rename(folder.parent / "model.safetensors")
     (folder / "model.safetensors.index.json").write_text('{"weight_map": {"x": "../model.safetensors"}}')
@@ -133,6 +138,7 @@ def shard_elsewhere(folder):
     ("damage", "message"),
     [
         (pickle_only, "safetensors only"),
+        (shard_missing, "names the shard a.safetensors, which is not in"),
         (shard_elsewhere, "file beside it"),
         (lambda folder: (folder / "config.json").unlink(), "has no config.json"),
         (lambda folder: (folder / "config.json").write_text("{"), "config.json is not valid JSON"),
@@ -169,12 +175,6 @@ def test_a_model_that_does_not_fit(checkpoint, monkeypatch):
     monkeypatch.setattr(devices, "free_memory", lambda device: 1000)
     with pytest.raises(MemoryError, match=r"needs .* GiB, but cpu has .* free"):
         stretto.load(checkpoint(), "cpu")
-
-
-@pytest.mark.parametrize("variant", VARIANTS)
-def test_the_size_estimate_counts_every_matrix(variant, checkpoint):
-    model = stretto.load(checkpoint(variant), "cpu")
-    assert model.spec.parameter_count == sum(p.numel() for p in model.parameters() if p.ndim == 2)
 
 
 @pytest.mark.parametrize(

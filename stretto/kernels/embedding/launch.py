@@ -12,16 +12,26 @@ def _output(tokens: Tensor, token_table: Tensor, *_: Any) -> Tensor:
     return token_table.new_empty(tokens.shape[0], token_table.shape[1])
 
 
+def _lookup(indices: Tensor | None, table: Tensor | None) -> tuple[Any, ...]:
+    return (None,) * 5 if table is None else (runtime.dense(indices), table, table.shape[0], *table.stride())
+
+
 @runtime.register(_output)
-def embed(tokens: Tensor, token_table: Tensor, positions: Tensor, position_table: Tensor | None) -> Tensor:
+def embed(
+    tokens: Tensor,
+    token_table: Tensor,
+    positions: Tensor,
+    position_table: Tensor | None,
+    types: Tensor | None,
+    type_table: Tensor | None,
+    scale: float,
+) -> Tensor:
     """Never overlapped: this launch is the full barrier that a step's overlapped kernels rely on."""
     y = _output(tokens, token_table)
     rows, width = y.shape
-    second = token_table if position_table is None else position_table
     runtime.launch(
         embedding_kernel, (rows, runtime.ceil_div(width, BLOCK)),
-        tokens.contiguous(), token_table, positions.contiguous(), position_table, y,
-        token_table.shape[0], *token_table.stride(), second.shape[0], *second.stride(),
+        *_lookup(tokens, token_table), *_lookup(positions, position_table), *_lookup(types, type_table), y, scale,
         WIDTH=width, BLOCK=BLOCK, num_warps=4,
     )  # fmt: skip
     return y

@@ -8,12 +8,25 @@ if backend.HAS_TRITON:
     from stretto.kernels.embedding import launch
 
 
-def embed(tokens: Tensor, token_table: Tensor, positions: Tensor, position_table: Tensor | None = None) -> Tensor:
-    """[tokens, width]: each token's row of `token_table`, plus its position's row of `position_table` if given."""
+def embed(
+    tokens: Tensor,
+    token_table: Tensor,
+    positions: Tensor,
+    position_table: Tensor | None = None,
+    types: Tensor | None = None,
+    type_table: Tensor | None = None,
+    scale: float = 1.0,
+) -> Tensor:
+    """[tokens, width]: each token's entry times `scale`, plus those of its position and type where there are tables.
+
+    Without `types`, every token has type 0.
+    """
     expect("tokens", tokens, (None,))
-    expect("positions", positions, tokens.shape)
     expect("token_table", token_table, (None, None))
-    expect("position_table", position_table, (None, token_table.shape[1]), token_table.dtype)
-    if not backend.use_kernel("embedding", token_table, tokens, positions, position_table):
-        return reference.embed(tokens, token_table, positions, position_table)
-    return launch.embed(tokens, token_table, positions, position_table)
+    for name, indices, table in (("position", positions, position_table), ("type", types, type_table)):
+        expect(f"{name}s", indices, tokens.shape)
+        expect(f"{name}_table", table, (None, token_table.shape[1]), token_table.dtype)
+    lookups = (tokens, token_table, positions, position_table, types, type_table)
+    if not backend.use_kernel("embedding", token_table, *lookups):
+        return reference.embed(*lookups, scale)
+    return launch.embed(*lookups, float(scale))

@@ -30,6 +30,18 @@ def load_residual(RESIDUAL, row, output, row_stride, column_stride, live):
 
 
 @triton.jit
+def accumulate(x, w, total, lost, PRECISION: tl.constexpr):
+    """Add a tile's product. Exact fp32 would be one long chain of roundings, so Kahan's sum carries what each loses."""
+    if PRECISION == "ieee":
+        part = tl.dot(x, w, lost, PRECISION)
+        summed = total + part
+        total, lost = summed, part - (summed - total)
+    else:
+        total = tl.dot(x, w, total, PRECISION)
+    return total, lost
+
+
+@triton.jit
 def vector_kernel(
     X, W, BIAS, NORM_GAIN, NORM_BIAS, RESIDUAL, Y,
     outputs, x_row_stride, x_column_stride, w_row_stride, w_column_stride,
@@ -83,7 +95,8 @@ def sliced_kernel(
     W += (w_output + line // BLOCK_OUT * outputs) * w_row_stride + w_column * w_column_stride
     w = load_weights(W, (w_output < outputs) & (w_column < INPUTS))  # [SLICES, 16, SLICE]
     output = first + tl.arange(0, BLOCK_OUT)[None, :]
-    row, column = tl.arange(0, ROWS)[:, None].to(tl.int64), tl.arange(0, BLOCK_IN)[None, :].to(tl.int64)
+    row = tl.program_id(1).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    column = tl.arange(0, BLOCK_IN)[None, :].to(tl.int64)
     bias, value_bias = load_biases(BIAS, output, outputs, GATED)
     gain, shift = load_affine(NORM_GAIN, NORM_BIAS, column, column < INPUTS)
     wait_for_inputs(OVERLAP)
@@ -119,16 +132,18 @@ def streamed_kernel(
 
     live = (row < rows) & (output < outputs)
     residual = load_residual(RESIDUAL, row, output, residual_row_stride, residual_column_stride, live)
-    y, value = tl.zeros((ROWS, BLOCK_OUT), tl.float32), tl.zeros((ROWS, BLOCK_OUT), tl.float32)
+    y = tl.zeros((ROWS, BLOCK_OUT), tl.float32)
+    y_lost, value, value_lost = y, y, y
     for start in range(0, INPUTS, BLOCK_IN):
         column = start + tl.arange(0, BLOCK_IN).to(tl.int64)
         in_inputs = column < INPUTS
         x_at = X + row * x_row_stride + column[None, :] * x_column_stride
         x = tl.load(x_at, (row < rows) & in_inputs[None, :], 0.0)
         w_at, in_w = W + column[:, None] * w_column_stride, in_inputs[:, None] & (output < outputs)
-        y = tl.dot(x, load_weights(w_at + output * w_row_stride, in_w), y, PRECISION)
+        y, y_lost = accumulate(x, load_weights(w_at + output * w_row_stride, in_w), y, y_lost, PRECISION)
         if GATED:
-            value = tl.dot(x, load_weights(w_at + (outputs + output) * w_row_stride, in_w), value, PRECISION)
+            value_w = load_weights(w_at + (outputs + output) * w_row_stride, in_w)
+            value, value_lost = accumulate(x, value_w, value, value_lost, PRECISION)
     y = apply_activation(y + bias, ACTIVATION)
     if GATED:
         y *= value + value_bias

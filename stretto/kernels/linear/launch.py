@@ -3,14 +3,17 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
+import triton
 from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from stretto.kernels import runtime
 from stretto.kernels.linear.kernel import sliced_kernel, streamed_kernel, vector_kernel
+from stretto.kernels.linear.matmul_kernel import gelu_matmul_kernel
+from stretto.kernels.linear.product import SMALL_MATRIX
 from stretto.kernels.norm import launch as norm_launch
 
 VOCABULARY_SIZED = 30_000  # outputs; enough to fill the card with wide tiles
-SMALL_MATRIX = 4 << 20  # weights; a launch costs about as long as reading them
 
 
 @dataclass(frozen=True)
@@ -31,14 +34,15 @@ def plan(rows: int, inputs: int, outputs: int, gated: bool, itemsize: int, gpu: 
         tile_bytes, warps = (16384, 4) if whole_row <= 1024 else (32768, 8)
         block_out = min(max(tile_bytes // (whole_row * itemsize * matrices), 1), 64)
         return Plan("vector", rows, block_out, whole_row, warps)
-    if itemsize == 2 and whole_row <= 1024 and (outputs < VOCABULARY_SIZED or rows <= 4):
+    if itemsize == 2 and whole_row <= 1024 and rows <= 32 and (outputs < VOCABULARY_SIZED or rows <= 4):
         tile_rows = 8 if rows <= 8 else 16
         return Plan("sliced", tile_rows, 16 // matrices, max(whole_row, 128), warps=tile_rows // 2)
     block_out = 64 if outputs >= VOCABULARY_SIZED else 32 if outputs >= 4096 else 16
-    block_in = 32 if itemsize == 4 else 128 if gated or block_out == 64 else 256
+    block_in = 32 if itemsize == 4 else 128 if gated or block_out == 64 or rows > 16 else 256
+    tile_rows = max(runtime.power_of_two(rows), 16)
     # Overlap gains on small matrices. On large ones the waiting programs crowd out the running ones, and it loses.
     overlaps = inputs * outputs * matrices <= SMALL_MATRIX
-    return Plan("streamed", 16, block_out, block_in, warps=4, stages=5 if gpu.roomy else 3, overlaps=overlaps)
+    return Plan("streamed", tile_rows, block_out, block_in, warps=4, stages=5 if gpu.roomy else 3, overlaps=overlaps)
 
 
 def _output(x: Tensor, weight: Tensor, gated: bool, float_output: bool, *_: Any) -> Tensor:
@@ -70,7 +74,7 @@ def linear(
         # Each program would have to read all of x twice, which costs more than one more launch.
         (x,) = norm_launch.norm(x, None, norm_gain, norm_bias, eps, centered, overlap)
 
-    grid = (runtime.ceil_div(outputs, tiles.block_out) if rows else 0,)
+    grid = (runtime.ceil_div(outputs, tiles.block_out), runtime.ceil_div(rows, max(tiles.rows, 1)))
     operands = (weight, runtime.dense(bias))
     rest = (residual, y, outputs, *x.stride(), *weight.stride(), *(y if residual is None else residual).stride())
     options: dict[str, Any] = dict(
@@ -88,4 +92,24 @@ def linear(
         runtime.launch(vector_kernel, grid, x, *arguments, **options)
     else:
         runtime.launch(sliced_kernel, grid, x, *arguments, rows, SLICES=tiles.warps, **options)
+    return y
+
+
+def fuses_gelu(x: Tensor, weight: Tensor) -> bool:
+    """The fused product is planned for Hopper's copy engine, which needs dense rows on 16-byte boundaries."""
+    dense = x.is_contiguous() and weight.is_contiguous() and x.storage_offset() % 8 == weight.storage_offset() % 8 == 0
+    whole = weight.shape[0] % 8 == weight.shape[1] % 8 == 0 and weight.numel() > 0
+    return x.itemsize == 2 and dense and whole and runtime.hardware(x.device).capability == 90
+
+
+def gelu_matmul(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    (rows, inputs), outputs = x.shape, len(weight)
+    y, tile, block_in = x.new_empty(rows, outputs), 128, 64
+    blocks = ((x, [tile, block_in]), (weight, [tile, block_in]), (y, [tile, tile]))
+    runtime.launch(
+        gelu_matmul_kernel, (runtime.ceil_div(rows, tile) * runtime.ceil_div(outputs, tile),),
+        bias.contiguous(), *(TensorDescriptor.from_tensor(*pair) for pair in blocks),
+        INPUTS=inputs, OUTPUTS=outputs, ROWS=tile, BLOCK_OUT=tile, BLOCK_IN=block_in,
+        HARDWARE_TANH=not triton.knobs.runtime.interpret, num_warps=4, num_stages=3,
+    )  # fmt: skip
     return y

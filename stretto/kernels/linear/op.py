@@ -4,14 +4,15 @@ from stretto.kernels import backend
 from stretto.kernels.activation.op import activate, check_activation
 from stretto.kernels.autograd import needs_gradient
 from stretto.kernels.checks import expect
-from stretto.kernels.linear.product import product
+from stretto.kernels.linear.product import SMALL_MATRIX, is_plain_inference, product
 from stretto.kernels.norm.op import check_norm, normalize
 from stretto.kernels.norm.reference import Norm
 
 if backend.HAS_TRITON:
     from stretto.kernels.linear import launch
 
-MAX_ROWS = 16
+MAX_ROWS = 64  # of a small matrix, where the launches that fusing saves count for most
+MAX_ROWS_OF_LARGE_MATRIX = 16
 _NO_NORM = Norm(None, None, 0.0, False)
 
 
@@ -29,7 +30,8 @@ def linear(
 ) -> Tensor:
     """`activation(norm(x) @ weight.T + bias) + residual`, for x: [rows, inputs].
 
-    Up to 16 rows run as one fused kernel. More rows, or a gradient, run our norm and activation kernels around cuBLAS.
+    A few rows run as one fused kernel, or two where the norm is too wide to repeat in every program.
+    More rows, or a gradient, run our norm and activation kernels around cuBLAS.
     `gated` weights hold the gates' rows and then the values'. `float_output` keeps 16-bit products in fp32.
     `overlap` promises that no kernel still in flight writes the weights (see `stretto.kernels.overlap`).
     """
@@ -44,13 +46,25 @@ def linear(
     check_norm(fused_norm, inputs)
 
     tensors = (x, weight, bias, residual, fused_norm.gain, fused_norm.bias)
-    limit = backend.Path.CUBLAS if rows > MAX_ROWS or needs_gradient(*tensors) else None
+    few = rows <= (MAX_ROWS if weight.numel() <= SMALL_MATRIX else MAX_ROWS_OF_LARGE_MATRIX)
+    limit = None if few and not needs_gradient(*tensors) else backend.Path.CUBLAS
+    if not few and activation == "gelu" and not (gated or float_output) and _fuses_gelu(x, weight, bias, *tensors[3:]):
+        limit = None
     if backend.use_kernel("linear", *tensors, limit=limit):
         expect("weight", weight, weight.shape, x.dtype)
-        return launch.linear(
-            x, weight, gated, float_output, bias, activation, residual, norm is not None, *fused_norm, overlap
-        )
-    y = product(x if norm is None else normalize(x, norm), weight, bias, float_output)
-    if activation is not None:
-        y = activate(y, activation, gated=gated)
+        if few:
+            fused = (activation, residual, norm is not None, *fused_norm)
+            return launch.linear(x, weight, gated, float_output, bias, *fused, overlap)
+        assert bias is not None
+        y = launch.gelu_matmul(x if norm is None else normalize(x, norm), weight, bias)
+    else:
+        y = product(x if norm is None else normalize(x, norm), weight, bias, float_output)
+        y = y if activation is None else activate(y, activation, gated=gated)
     return y if residual is None else y + residual
+
+
+def _fuses_gelu(x: Tensor, weight: Tensor, bias: Tensor | None, *others: Tensor | None) -> bool:
+    """Whether many rows take our own product, which has GELU in its epilogue."""
+    if bias is None or backend.path_for(x.device, x.dtype) is not backend.Path.TRITON:
+        return False
+    return is_plain_inference(x, weight, bias, *others) and launch.fuses_gelu(x, weight)

@@ -7,12 +7,13 @@ from torch import Tensor
 from stretto.kernels.autograd import needs_gradient
 
 BANDED_ROWS = 4
+SMALL_MATRIX = 4 << 20  # weights; on a GPU, a launch costs about as long as reading them
 
 
 def product(x: Tensor, weight: Tensor, bias: Tensor | None, float_output: bool) -> Tensor:
     """x: [rows, inputs]. With `float_output`, 16-bit inputs give fp32."""
     widen = float_output and x.dtype.itemsize == 2
-    if not _is_plain_inference(x, weight, bias):
+    if not is_plain_inference(x, weight, bias):
         y = F.linear(x, weight, bias)
     elif widen and x.is_cuda:
         y = _add_bias(torch.mm(x, weight.T, out_dtype=torch.float32), bias)
@@ -28,7 +29,7 @@ def product(x: Tensor, weight: Tensor, bias: Tensor | None, float_output: bool) 
     return y.float() if widen else y
 
 
-def _is_plain_inference(x: Tensor, *parameters: Tensor | None) -> bool:
+def is_plain_inference(x: Tensor, *parameters: Tensor | None) -> bool:
     """The special routines have no gradients and ignore autocast."""
     return not (
         needs_gradient(x, *parameters) or torch.compiler.is_compiling() or torch.is_autocast_enabled(x.device.type)

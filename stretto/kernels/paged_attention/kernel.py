@@ -3,22 +3,42 @@
 import triton
 import triton.language as tl
 
-from stretto.kernels.attention.kernel import LOWEST, attend_tile, key_offsets
+from stretto.kernels import runtime
+from stretto.kernels.attention.kernel import LOWEST, attend_tile
 from stretto.kernels.overlap import start_next_kernel, wait_for_inputs
 from stretto.kernels.rotary.kernel import load_angles, load_rotated
+
+LOG2_E = tl.constexpr(runtime.LOG2_E)
+
+
+@triton.jit
+def find_keys(PAGES, PLACES, lineage, key, live, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr):
+    """The offsets of a row's keys in the cache, for the first head."""
+    if PLACES is not None:
+        key = tl.load(PLACES + lineage + key, live & (lineage >= 0), key)
+    return (tl.load(PAGES + key // PAGE, live, 0).to(tl.int64) * KV_HEADS * PAGE + key % PAGE) * SIZE
 
 
 @triton.jit
 def load_tile(
-    KEYS, VALUES, PAGES, origin, first, oldest, end, in_size,
-    KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr, TILE: tl.constexpr,
+    KEYS, VALUES, PAGES, PLACES, lineage, first, oldest, end, in_size,
+    KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr, TILE: tl.constexpr, ALIGNED: tl.constexpr,
 ):  # fmt: skip
     """The keys and values from `first` on, and which of them lie in [oldest, end). The others are not read."""
     key = first + tl.arange(0, TILE)
     live = (key >= oldest) & (key < end)
-    offsets = key_offsets(PAGES, origin, first, live, KV_HEADS * PAGE * SIZE, SIZE, PAGE, TILE)
+    if ALIGNED and TILE <= PAGE and PLACES is None:  # one run of memory, which pipelines better
+        offsets = find_keys(PAGES, None, 0, first, True, KV_HEADS, SIZE, PAGE) + tl.arange(0, TILE) * SIZE
+    else:
+        offsets = find_keys(PAGES, PLACES, lineage, key, live, KV_HEADS, SIZE, PAGE)
     mask = live[:, None] & in_size
-    return tl.load(KEYS + offsets, mask, 0.0), tl.load(VALUES + offsets, mask, 0.0), live[None, :]
+    return tl.load(KEYS + offsets[:, None], mask, 0.0), tl.load(VALUES + offsets[:, None], mask, 0.0), live[None, :]
+
+
+@triton.jit
+def load_bias(NO_DISTANCE, distance, live, REACH: tl.constexpr):
+    """NO_DISTANCE: [queries, 1] points at the middle of each head's relative biases. Distances are negative."""
+    return tl.load(NO_DISTANCE + tl.minimum(tl.maximum(distance, -REACH), 0), live, 0.0).to(tl.float32) * LOG2_E
 
 
 @triton.jit
@@ -40,13 +60,13 @@ def merge_splits(PARTS, LSE, splits, GROUP: tl.constexpr, MEMBERS: tl.constexpr,
     return acc / total[:, None]
 
 
-@triton.jit(do_not_specialize=["STARTS", "LENGTHS", "PAGES"])
+@triton.jit(do_not_specialize=["STARTS", "LENGTHS", "PAGES", "LINEAGES"])
 def decode_kernel(
-    QKV, KEYS, VALUES, STARTS, LENGTHS, PAGES, TABLE, QUERY_GAIN, KEY_GAIN, OUT, PARTS, LSE, ARRIVALS,
-    row_stride, head_stride, size_stride, scale, eps, window,
+    QKV, KEYS, VALUES, STARTS, LENGTHS, PAGES, LINEAGES, PLACES, TABLE, QUERY_GAIN, KEY_GAIN, RELATIVE_BIAS,
+    OUT, PARTS, LSE, ARRIVALS, row_stride, head_stride, size_stride, scale, eps, window,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr, PRECISION: tl.constexpr,
     MEMBERS: tl.constexpr, BLOCK: tl.constexpr, TILE: tl.constexpr, LEAD: tl.constexpr, MIN_SPAN: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    REACH: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """A program takes the GROUP query heads of one key head, against one span of the row's earlier keys.
 
@@ -56,7 +76,8 @@ def decode_kernel(
     start_next_kernel(OVERLAP)
     unit, split = tl.program_id(0).to(tl.int64), tl.program_id(1)
     row, kv_head = unit // KV_HEADS, unit % KV_HEADS
-    length, origin = tl.load(LENGTHS + row), tl.load(STARTS + row)
+    length, lineage = tl.load(LENGTHS + row), 0 if PLACES is None else tl.load(LINEAGES + row)
+    PAGES += tl.load(STARTS + row)
     position = tl.maximum(length - 1, 0)
     oldest = 0 if window is None else tl.maximum(length - window, 0)
     begin = oldest // TILE * TILE
@@ -73,11 +94,11 @@ def decode_kernel(
     VALUES += kv_head * PAGE * SIZE + lane
     if LEAD > 0:
         lead_k, lead_v, in_lead = load_tile(
-            KEYS, VALUES, PAGES, origin, first, oldest, end, in_size, KV_HEADS, SIZE, PAGE, LEAD
+            KEYS, VALUES, PAGES, PLACES, lineage, first, oldest, end, in_size, KV_HEADS, SIZE, PAGE, LEAD, False
         )
     cos, sin = load_angles(TABLE, position, lane, SIZE)
     stores = (split == 0) & (length > 0)
-    page = tl.load(PAGES + origin + position // PAGE, stores, 0).to(tl.int64)
+    slot = find_keys(PAGES, PLACES, lineage, position, stores, KV_HEADS, SIZE, PAGE)
     wait_for_inputs(OVERLAP)
 
     ROTATE: tl.constexpr = TABLE is not None
@@ -89,20 +110,28 @@ def decode_kernel(
     v = tl.load(k_at + tl.full((), KV_HEADS, tl.int64) * head_stride + lane * size_stride, in_size, 0.0)
     k = load_rotated(k_at, size_stride, lane, in_size, KEY_GAIN, eps, cos, sin, SIZE, ROTATE)
     q = load_rotated(q_at, size_stride, lane, (member < GROUP) & in_size, QUERY_GAIN, eps, cos, sin, SIZE, ROTATE)
-    slot = (page * KV_HEADS * PAGE + position % PAGE) * SIZE
     tl.store(KEYS + slot, k, stores & in_size)
     tl.store(VALUES + slot, v, stores & in_size)
 
-    top = tl.where(split == 0, tl.sum(q.to(tl.float32) * k.to(tl.float32), 1) * scale, LOWEST)
+    top = tl.sum(q.to(tl.float32) * k.to(tl.float32), 1) * scale
+    BIASED: tl.constexpr = RELATIVE_BIAS is not None
+    if BIASED:
+        RELATIVE_BIAS += (kv_head * GROUP + member) * (2 * REACH + 1) + REACH
+        top += tl.sum(load_bias(RELATIVE_BIAS, 0, member < GROUP, REACH), 1)
+    top = tl.where(split == 0, top, LOWEST)
     total = tl.where(split == 0, tl.exp2(top - top), 0.0)  # 1, or NaN if the score is
     acc = total[:, None] * v.to(tl.float32)
     if LEAD > 0:
-        acc, top, total = attend_tile(q, lead_k, lead_v, in_lead, acc, top, total, scale, PRECISION)
+        lead_distance = first - position + tl.arange(0, LEAD)[None, :]
+        lead_bias = load_bias(RELATIVE_BIAS, lead_distance, member < GROUP, REACH) if BIASED else None
+        acc, top, total = attend_tile(q, lead_k, lead_v, in_lead, acc, top, total, scale, PRECISION, lead_bias)
     for start in range(first + LEAD, end, TILE):
         tile_k, tile_v, in_tile = load_tile(
-            KEYS, VALUES, PAGES, origin, start, oldest, end, in_size, KV_HEADS, SIZE, PAGE, TILE
+            KEYS, VALUES, PAGES, PLACES, lineage, start, oldest, end, in_size, KV_HEADS, SIZE, PAGE, TILE, True
         )
-        acc, top, total = attend_tile(q, tile_k, tile_v, in_tile, acc, top, total, scale, PRECISION)
+        distance = start - position + tl.arange(0, TILE)[None, :]
+        bias = load_bias(RELATIVE_BIAS, distance, member < GROUP, REACH) if BIASED else None
+        acc, top, total = attend_tile(q, tile_k, tile_v, in_tile, acc, top, total, scale, PRECISION, bias)
     out = tl.where(length > 0, acc / total[:, None], 0.0)
 
     OUT += unit * GROUP * SIZE + lane

@@ -7,7 +7,7 @@ from torch import Tensor
 from stretto.kernels import runtime
 from stretto.kernels.attention.reference import Extents
 from stretto.kernels.paged_attention.kernel import decode_kernel
-from stretto.kernels.paged_attention.reference import ARRIVAL_COUNTERS, CacheLayer
+from stretto.kernels.paged_attention.reference import ARRIVAL_COUNTERS, CacheLayer, Lineage
 from stretto.kernels.rotary.reference import Rotation
 
 MAX_SPLITS = 32
@@ -49,6 +49,8 @@ def decode_attention(
     rotation: Rotation,
     window: int | None,
     scale: float,
+    relative_bias: Tensor | None,
+    lineage: Lineage | None,
     overlap: bool,
 ) -> Tensor:
     rows, (_, kv_heads, page_size, size) = len(qkv), cache.keys.shape
@@ -62,11 +64,12 @@ def decode_attention(
         lse = qkv.new_empty(units, splits, group, dtype=torch.float32)
     runtime.launch(
         decode_kernel, (units, splits),
-        qkv, cache.keys, cache.values, *map(runtime.dense, (*extents, *rotation[:3])), out, parts, lse, cache.arrivals,
+        qkv, cache.keys, cache.values, *map(runtime.dense, (*extents, *(lineage or (None, None)), *rotation[:3])),
+        runtime.dense(relative_bias), out, parts, lse, cache.arrivals,
         *qkv.stride(), scale * runtime.LOG2_E, rotation.eps, window,
         KV_HEADS=kv_heads, GROUP=group, SIZE=size, PAGE=page_size, PRECISION=runtime.dot_precision(qkv.dtype),
         MEMBERS=runtime.power_of_two(group), BLOCK=tiles.block, TILE=tiles.tile, LEAD=tiles.lead,
-        MIN_SPAN=tiles.min_span, num_warps=tiles.warps, num_stages=tiles.stages,
-        **runtime.overlap_options(overlap, qkv.device),
+        MIN_SPAN=tiles.min_span, REACH=None if relative_bias is None else relative_bias.shape[1] // 2,
+        num_warps=tiles.warps, num_stages=tiles.stages, **runtime.overlap_options(overlap, qkv.device),
     )  # fmt: skip
     return out

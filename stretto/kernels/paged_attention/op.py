@@ -6,7 +6,7 @@ from stretto.kernels.attention.op import check_extents, check_heads, head_limit
 from stretto.kernels.attention.reference import Extents
 from stretto.kernels.checks import expect
 from stretto.kernels.paged_attention import reference
-from stretto.kernels.paged_attention.reference import ARRIVAL_COUNTERS, CacheLayer
+from stretto.kernels.paged_attention.reference import ARRIVAL_COUNTERS, CacheLayer, Lineage
 from stretto.kernels.rotary.op import check_projection
 from stretto.kernels.rotary.reference import Rotation
 
@@ -24,20 +24,30 @@ def decode_attention(
     *,
     window: int | None = None,
     scale: float | None = None,
+    relative_bias: Tensor | None = None,
+    lineage: Lineage | None = None,
     overlap: bool = False,
 ) -> Tensor:
     """Rotate each sequence's one new token, write it to the cache, and attend. Gives [rows, heads, size].
 
     qkv: [rows, heads + 2 * kv heads, size]. The lengths in `extents` include the new token; a row of length 0 is
     filler, which writes nothing and gives 0. `longest` is the length to plan for, and does not limit the result.
-    `overlap` promises that no kernel still in flight writes the extents or the earlier tokens' cache rows.
+    `window` and `relative_bias` are as for `attention`.
+    `overlap` promises that no kernel still in flight writes the extents, the lineage or the earlier tokens' cache rows.
     """
     check_projection(qkv, heads, rotation, cache.keys, cache.values)
     check_extents(extents, len(qkv))
     expect("arrivals", cache.arrivals, (ARRIVAL_COUNTERS,), torch.int32)
     if extents.pages is None:
         raise ValueError("Decode attention needs extents with pages")
-    scale = check_heads(heads, cache.keys, window, scale)
-    if not backend.use_kernel("paged_attention", qkv, *cache, *extents, *rotation[:3], limit=head_limit(qkv.shape[2])):
-        return reference.decode_attention(qkv, heads, cache, extents, rotation, window, scale)
-    return launch.decode_attention(qkv, heads, cache, extents, longest, rotation, window, scale, overlap)
+    expect("relative_bias", relative_bias, (heads, None))
+    if relative_bias is not None and relative_bias.shape[1] % 2 == 0:
+        raise RuntimeError(f"relative_bias needs an odd number of distances, but has {relative_bias.shape[1]}")
+    if lineage is not None:
+        expect("the lineage's starts", lineage.starts, (len(qkv),), torch.int32)
+        expect("the lineage's places", lineage.places, (None,), torch.int32)
+    scoring = (rotation, window, check_heads(heads, cache.keys, window, scale), relative_bias, lineage)
+    tensors = (qkv, *cache, *extents, *rotation[:3], relative_bias, *(lineage or ()))
+    if not backend.use_kernel("paged_attention", *tensors, limit=head_limit(qkv.shape[2])):
+        return reference.decode_attention(qkv, heads, cache, extents, *scoring)
+    return launch.decode_attention(qkv, heads, cache, extents, longest, *scoring, overlap)

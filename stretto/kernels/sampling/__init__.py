@@ -1,4 +1,25 @@
 from stretto.kernels.sampling.op import sample
-from stretto.kernels.sampling.records import FAILED, MAX_TOP_LOGPROBS, RESULT_WORDS, Result, SamplerState, Settings
+from stretto.kernels.sampling.records import (
+    FAILED,
+    MAX_BEAMS,
+    MAX_TOP_LOGPROBS,
+    RESULT_WORDS,
+    BeamResult,
+    Histories,
+    Result,
+    SamplerState,
+    Settings,
+)
 
-__all__ = ["FAILED", "MAX_TOP_LOGPROBS", "RESULT_WORDS", "Result", "SamplerState", "Settings", "sample"]
+__all__ = [
+    "FAILED",
+    "MAX_BEAMS",
+    "MAX_TOP_LOGPROBS",
+    "RESULT_WORDS",
+    "BeamResult",
+    "Histories",
+    "Result",
+    "SamplerState",
+    "Settings",
+    "sample",
+]

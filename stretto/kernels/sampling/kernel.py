@@ -11,7 +11,8 @@ from stretto.kernels.overlap import start_next_kernel, wait_for_inputs
 from stretto.kernels.sampling import records, reference
 
 (
-    SEAT, DRAW, SEED_LOW, SEED_HIGH, TOP_K, LOGPROB_COUNT, MIN_DRAWS, ADJUSTED,
+    SEAT, DRAW, FORCED, SEED_LOW, SEED_HIGH, TOP_K, LOGPROB_COUNT, MIN_DRAWS, ADJUSTED,
+    PROMPT_LENGTH, NGRAM, BEAMS, BEAM, ENDS_ON_EOS,
     TEMPERATURE, TOP_P, MIN_P, REPETITION_PENALTY, PRESENCE_PENALTY, FREQUENCY_PENALTY, SETTINGS_WORDS,
 ) = map(tl.constexpr, range(len(records.Settings._fields) + 1))  # fmt: skip
 TOP_TOKENS, TOP_LOGPROBS, RESULT_WORDS, FAILED = map(
@@ -54,9 +55,47 @@ def gumbel_noise(SETTINGS, token):
     return -tl.log(tl.where(u < 0.01, u * (1 + u * (0.5 + u / 3)), -tl.log(1 - u)))
 
 
+@triton.jit
+def seen_mark(SETTINGS):
+    """The mark of a token that this row has seen, as of this draw. One more marks a banned token."""
+    return 2 * tl.load(SETTINGS + DRAW) + 2
+
+
+@triton.jit
+def adjust(scores, token, SETTINGS, COUNTS, BIAS, IS_EOS, MARKS, VOCABULARY: tl.constexpr):
+    """Apply a row's bias, penalties and bans."""
+    live, own = token < VOCABULARY, tl.load(SETTINGS + SEAT).to(tl.int64) * VOCABULARY + token
+    forced, bans_eos = tl.load(SETTINGS + FORCED), tl.load(SETTINGS + DRAW) < tl.load(SETTINGS + MIN_DRAWS)
+    if tl.load(SETTINGS + ADJUSTED) != 0:
+        counts, penalty = tl.load(COUNTS + own, live, 0), load_float(SETTINGS + REPETITION_PENALTY)
+        seen = counts > 0
+        scores += tl.load(BIAS + own, live, 0.0)
+        if MARKS is not None:
+            marks = tl.load(MARKS + own, live, 0) - seen_mark(SETTINGS)
+            seen, scores = seen | (marks >= 0), tl.where(marks > 0, -INF, scores)
+        scores = tl.where(seen, tl.where(scores > 0, scores / penalty, scores * penalty), scores)
+        scores -= load_float(SETTINGS + FREQUENCY_PENALTY) * (counts >> 1)
+        scores -= tl.where(counts > 1, load_float(SETTINGS + PRESENCE_PENALTY), 0.0)
+    if bans_eos:
+        scores = tl.where(tl.load(IS_EOS + token, live, 0), -INF, scores)
+    if forced >= 0:
+        scores = tl.where(token == forced, 0.0, -INF)
+    return scores
+
+
+@triton.jit
+def load_normalizer(SUMMARIES, chunks, CHUNKS: tl.constexpr):
+    """Each chunk's largest logit, and the row's log of the sum of exponentials."""
+    chunk = tl.arange(0, CHUNKS)
+    tops = tl.load(SUMMARIES + TOP_LOGIT * chunks + chunk, chunk < chunks, -INF)
+    masses = tl.load(SUMMARIES + LOGIT_MASS * chunks + chunk, chunk < chunks, 0.0)
+    top = tl.max(tops)
+    return tops, top + tl.log(tl.sum(masses * tl.exp(tops - top)))
+
+
 @triton.jit(do_not_specialize=["SETTINGS"])
 def score_kernel(
-    LOGITS, SETTINGS, COUNTS, BIAS, IS_EOS, SCORES, NOISY, SUMMARIES, row_stride, column_stride,
+    LOGITS, SETTINGS, COUNTS, BIAS, IS_EOS, MARKS, SCORES, NOISY, SUMMARIES, row_stride, column_stride,
     VOCABULARY: tl.constexpr, CHUNK: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     start_next_kernel(OVERLAP)
@@ -66,24 +105,13 @@ def score_kernel(
     live = token < VOCABULARY
     SETTINGS += row * SETTINGS_WORDS
     temperature, filtered = load_float(SETTINGS + TEMPERATURE), is_filtered(SETTINGS)
-    adjusted = tl.load(SETTINGS + ADJUSTED) != 0
-    bans_eos = tl.load(SETTINGS + DRAW) < tl.load(SETTINGS + MIN_DRAWS)
     noise = tl.zeros((CHUNK,), tl.float32)
     if temperature > 0:
         noise = temperature * gumbel_noise(SETTINGS, token)
     wait_for_inputs(OVERLAP)
 
     logits = tl.load(LOGITS + row * row_stride + token * column_stride, live, -INF)
-    scores = logits
-    if adjusted:
-        own = tl.load(SETTINGS + SEAT).to(tl.int64) * VOCABULARY + token
-        counts, penalty = tl.load(COUNTS + own, live, 0), load_float(SETTINGS + REPETITION_PENALTY)
-        scores += tl.load(BIAS + own, live, 0.0)
-        scores = tl.where(counts > 0, tl.where(scores > 0, scores / penalty, scores * penalty), scores)
-        scores -= load_float(SETTINGS + FREQUENCY_PENALTY) * (counts >> 1)
-        scores -= tl.where(counts > 1, load_float(SETTINGS + PRESENCE_PENALTY), 0.0)
-    if bans_eos:
-        scores = tl.where(tl.load(IS_EOS + token, live, 0), -INF, scores)
+    scores = adjust(logits, token, SETTINGS, COUNTS, BIAS, IS_EOS, MARKS, VOCABULARY)
     noisy = scores + noise
 
     SUMMARIES += row * SUMMARY_WORDS * chunks + chunk
@@ -193,9 +221,10 @@ def store_top_logprobs(
         chunk_tops = tl.where(tl.arange(0, CHUNKS) == chunk, tl.max(tl.where(left, logits, -INF)), chunk_tops)
 
 
-@triton.jit(do_not_specialize=["SETTINGS"])
+@triton.jit(do_not_specialize=["SETTINGS", "context"])
 def pick_kernel(
-    LOGITS, SETTINGS, COUNTS, LAST_TOKENS, SCORES, NOISY, SUMMARIES, RESULTS, row_stride, column_stride,
+    LOGITS, SETTINGS, COUNTS, LAST_TOKENS, HISTORY, SCORES, NOISY, SUMMARIES, RESULTS,
+    row_stride, column_stride, context,
     VOCABULARY: tl.constexpr, CHUNK: tl.constexpr, CHUNKS: tl.constexpr, TILE: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     start_next_kernel(OVERLAP)
@@ -203,20 +232,19 @@ def pick_kernel(
     SETTINGS += row * SETTINGS_WORDS
     seat, filtered = tl.load(SETTINGS + SEAT).to(tl.int64), is_filtered(SETTINGS)
     adjusted, logprob_count = tl.load(SETTINGS + ADJUSTED) != 0, tl.load(SETTINGS + LOGPROB_COUNT)
+    samples = (seat >= 0) & (tl.load(SETTINGS + BEAMS) == 0)
     wait_for_inputs(OVERLAP)
-    if seat < 0:
+    if not samples:
         return
 
     chunks: tl.constexpr = (VOCABULARY + CHUNK - 1) // CHUNK
     chunk = tl.arange(0, CHUNKS)
     live = chunk < chunks
-    SUMMARIES += row * SUMMARY_WORDS * chunks + chunk
-    chunk_tops = tl.load(SUMMARIES + TOP_LOGIT * chunks, live, -INF)
-    masses = tl.load(SUMMARIES + LOGIT_MASS * chunks, live, 0.0)
-    bests = tl.load(SUMMARIES + BEST_NOISY * chunks, live, -INF)
-    winners = chunk * CHUNK + tl.load(SUMMARIES + BEST_PLACE * chunks, live, 0.0).to(tl.int32)
-    top_logit, best = tl.max(chunk_tops), tl.max(bests)
-    normalizer = top_logit + tl.log(tl.sum(masses * tl.exp(chunk_tops - top_logit)))
+    SUMMARIES += row * SUMMARY_WORDS * chunks
+    bests = tl.load(SUMMARIES + BEST_NOISY * chunks + chunk, live, -INF)
+    winners = chunk * CHUNK + tl.load(SUMMARIES + BEST_PLACE * chunks + chunk, live, 0.0).to(tl.int32)
+    chunk_tops, normalizer = load_normalizer(SUMMARIES, chunks, CHUNKS)
+    best = tl.max(bests)
     RESULTS += row * RESULT_WORDS
     if not ((tl.abs(normalizer) < INF) & (tl.abs(best) < INF)):
         tl.store(RESULTS, FAILED)
@@ -225,8 +253,8 @@ def pick_kernel(
 
     token = tl.min(tl.where(bests == best, winners, VOCABULARY))
     if filtered:
-        top = tl.max(tl.load(SUMMARIES + TOP_SCORE * chunks, live, -INF))
-        low = tl.min(tl.load(SUMMARIES + LOW_SCORE * chunks, live, INF))
+        top = tl.max(tl.load(SUMMARIES + TOP_SCORE * chunks + chunk, live, -INF))
+        low = tl.min(tl.load(SUMMARIES + LOW_SCORE * chunks + chunk, live, INF))
         own = row * VOCABULARY
         token = apply_filters(SCORES + own, NOISY + own, SETTINGS, token, top, low, VOCABULARY, TILE)
     LOGITS += row * row_stride
@@ -236,4 +264,6 @@ def pick_kernel(
     tl.store(RESULTS + 1, logprob.to(tl.int32, bitcast=True))
     if adjusted:
         tl.atomic_add(COUNTS + seat * VOCABULARY + token, 2, sem="relaxed")
+    if HISTORY is not None:
+        tl.store(HISTORY + seat * context + tl.load(SETTINGS + PROMPT_LENGTH) + tl.load(SETTINGS + DRAW), token)
     store_top_logprobs(LOGITS, column_stride, RESULTS, logprob_count, chunk_tops, normalizer, VOCABULARY, CHUNK, CHUNKS)

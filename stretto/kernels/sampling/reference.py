@@ -8,18 +8,30 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from stretto.kernels.sampling.records import FAILED, RESULT_WORDS, TOP_LOGPROBS, TOP_TOKENS, SamplerState, Settings
+from stretto.kernels.sampling.records import (
+    FAILED,
+    RESULT_WORDS,
+    TOP_LOGPROBS,
+    TOP_TOKENS,
+    Histories,
+    SamplerState,
+    Settings,
+)
 
 UNIFORM_STEP = (1 - 2**-23) / 2**32  # a hair under 2**-32, so that no 32-bit word rounds up to a uniform of 1
 
 
-def sample(logits: Tensor, settings: Tensor, state: SamplerState) -> Tensor:
+def sample(logits: Tensor, settings: Tensor, state: SamplerState, histories: Histories | None) -> Tensor:
     results = np.zeros((len(logits), RESULT_WORDS), np.int32)
-    for row, words, result in zip(logits, settings.tolist(), results, strict=True):
-        own = Settings.unpack(words)
-        if own.seat < 0:
+    rows = [Settings.unpack(words) for words in settings.tolist()]
+    for index, (row, own, result) in enumerate(zip(logits, rows, results, strict=True)):
+        if own.beams and own.beam == 0:
+            assert histories is not None
+            beams = slice(index, index + own.beams)
+            _advance_beams(logits[beams], rows[beams], state, histories, results[beams])
+        if own.seat < 0 or own.beams:
             continue
-        scores, logprobs = _adjust(row, own, state), row.log_softmax(0)
+        scores, logprobs = _adjust(row, own, state, histories), row.log_softmax(0)
         token = _choose(scores, own)
         if not (math.isfinite(scores[token]) and math.isfinite(logprobs[token])):
             result[0], state.last_tokens[own.seat] = FAILED, 0
@@ -32,6 +44,8 @@ def sample(logits: Tensor, settings: Tensor, state: SamplerState) -> Tensor:
         state.last_tokens[own.seat] = token
         if own.adjusted:
             state.counts[own.seat, token] += 2
+        if histories is not None:
+            histories.tokens[own.seat, own.prompt_length + own.draw] = token
     return torch.from_numpy(results).to(logits.device)
 
 
@@ -52,15 +66,49 @@ def _mix(x: NDArray[Any]) -> NDArray[Any]:
     return x ^ (x >> 16)
 
 
-def _adjust(logits: Tensor, settings: Settings, state: SamplerState) -> Tensor:
-    scores = logits
+def _adjust(scores: Tensor, settings: Settings, state: SamplerState, histories: Histories | None) -> Tensor:
+    if settings.forced >= 0:
+        return torch.full_like(scores, -math.inf).index_fill_(0, scores.new_tensor(settings.forced).long(), 0)
     if settings.adjusted:
         counts, penalty = state.counts[settings.seat], settings.repetition_penalty
-        generated = counts >> 1
+        generated, seen = counts >> 1, counts > 0
         scores = scores + state.bias[settings.seat]
-        scores = torch.where(counts > 0, torch.where(scores > 0, scores / penalty, scores * penalty), scores)
-        scores = scores - settings.frequency_penalty * generated - settings.presence_penalty * (generated > 0)
+        if histories is not None and (settings.beams or settings.ngram):
+            history = histories.tokens[settings.seat, : settings.prompt_length + settings.draw]
+            seen[history] = True
+            if 0 < settings.ngram <= len(history):
+                ngrams, ending = history.unfold(0, settings.ngram, 1), history[len(history) - settings.ngram + 1 :]
+                scores[ngrams[(ngrams[:, :-1] == ending).all(1), -1]] = -math.inf
+        if penalty != 1:
+            scores = torch.where(seen, torch.where(scores > 0, scores / penalty, scores * penalty), scores)
+        if settings.frequency_penalty or settings.presence_penalty:
+            scores = scores - settings.frequency_penalty * generated - settings.presence_penalty * (generated > 0)
     return scores.masked_fill(state.is_eos, -math.inf) if settings.draw < settings.min_draws else scores
+
+
+def _advance_beams(
+    logits: Tensor, rows: list[Settings], state: SamplerState, histories: Histories, results: NDArray[np.int32]
+) -> None:
+    """One step of one search. Beams that find no continuation get token 0, parent 0 and a score of -inf."""
+    (beams, vocabulary), first, seats = logits.shape, rows[0], [row.seat for row in rows]
+    logprobs = logits.log_softmax(1)
+    adjusted = [_adjust(own, row, state, histories) for own, row in zip(logprobs, rows, strict=True)]
+    scores = torch.stack(adjusted) + histories.scores[seats, None]
+    failed = bool(logprobs[:, 0].isnan().any()) or not scores.max().isfinite()
+    ends = state.is_eos & bool(first.ends_on_eos)
+    for word, candidates in ((3, scores), (0, scores.masked_fill(ends, -math.inf))):
+        best, index = (torch.full_like(scores, -math.inf) if failed else candidates).flatten().topk(beams)
+        index = index.masked_fill(best == -math.inf, 0).int()
+        tokens, parents = index % vocabulary, index // vocabulary
+        results[:, word : word + 3] = torch.stack([tokens, best.view(torch.int32), parents], 1).cpu().numpy()
+    if failed:
+        results[:, 0] = FAILED
+
+    state.last_tokens[seats], histories.scores[seats] = tokens, best
+    length = first.prompt_length + first.draw
+    places = first.prompt_length - 1 + (first.draw + 1) * beams + torch.arange(beams, device=logits.device)
+    for table, newest in ((histories.tokens, tokens), (histories.places, places.int())):
+        table[seats, : length + 1] = torch.cat([table[seats, :length][parents], newest[:, None]], 1)
 
 
 def _choose(scores: Tensor, settings: Settings) -> int:

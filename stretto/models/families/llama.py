@@ -6,42 +6,41 @@ from collections.abc import Callable, Iterator
 import torch
 
 from stretto.models.config import Config
-from stretto.models.families.family import Family
+from stretto.models.families.family import Family, module
 from stretto.models.rope import read_rope
-from stretto.models.spec import LayerSpec, Spec
+from stretto.models.spec import HeadSpec, LayerSpec, Spec, StackSpec, Task
 from stretto.models.weights import Weight
 
 
-def read_llama(config: Config) -> Spec:
+def read_llama(config: Config) -> StackSpec:
     attention_bias, mlp_bias = config.flag("attention_bias", False), config.flag("mlp_bias", False)
     spec = _read_shared(config, max_position_embeddings=2048)
     return dataclasses.replace(spec, qkv_bias=attention_bias, out_bias=attention_bias, mlp_bias=mlp_bias)
 
 
-def read_mistral(config: Config) -> Spec:
+def read_mistral(config: Config) -> StackSpec:
     config.require("layer_types", [])
     spec = _read_shared(config, max_position_embeddings=131072, num_key_value_heads=8)
     return dataclasses.replace(spec, layers=(LayerSpec(_read_window(config)),) * len(spec.layers))
 
 
-def read_qwen2(config: Config) -> Spec:
+def read_qwen2(config: Config) -> StackSpec:
     spec = _read_shared(config, max_position_embeddings=32768, num_key_value_heads=32)
     return dataclasses.replace(spec, layers=_read_qwen_layers(config, len(spec.layers)), qkv_bias=True)
 
 
-def read_qwen3(config: Config) -> Spec:
+def read_qwen3(config: Config) -> StackSpec:
     spec = _read_shared(config, max_position_embeddings=32768, num_key_value_heads=32, head_dim=128)
     layers, bias = _read_qwen_layers(config, len(spec.layers)), config.flag("attention_bias", False)
     return dataclasses.replace(spec, layers=layers, qkv_bias=bias, out_bias=bias, head_norm=True)
 
 
-def _read_shared(config: Config, **defaults: int) -> Spec:
-    config = Config({**defaults, **config.values})
+def _read_shared(config: Config, **defaults: int) -> StackSpec:
+    config = config.with_defaults(**defaults)
     width, heads = config.size("hidden_size"), config.size("num_attention_heads")
     head_size = config.size("head_dim", width // heads)
     rope = read_rope(config, head_size, config.size("max_position_embeddings"))
-    return Spec(
-        vocabulary=config.size("vocab_size"),
+    return StackSpec(
         context=rope.context,
         width=width,
         layers=(LayerSpec(),) * config.size("num_hidden_layers"),
@@ -53,12 +52,10 @@ def _read_shared(config: Config, **defaults: int) -> Spec:
         gated=True,
         centered_norm=False,
         norm_eps=config.number("rms_norm_eps", 1e-6),
-        rope=rope,
+        positions=rope,
         qkv_bias=False,
         out_bias=False,
         mlp_bias=False,
-        tied_head=config.flag("tie_word_embeddings", False),
-        half_dtype=torch.bfloat16,  # activations come close to fp16's limit, or pass it
     )
 
 
@@ -78,7 +75,8 @@ def _read_qwen_layers(config: Config, count: int) -> tuple[LayerSpec, ...]:
     return tuple(LayerSpec(window if kind == "sliding_attention" else None) for kind in kinds)
 
 
-def weight_table(spec: Spec) -> Iterator[Weight]:
+def weight_table(model: Spec) -> Iterator[Weight]:
+    spec = model.body
     q_end = spec.heads * spec.head_size
     k_end = q_end + spec.kv_heads * spec.head_size
     projections = [
@@ -94,24 +92,27 @@ def weight_table(spec: Spec) -> Iterator[Weight]:
     if spec.head_norm:
         gains |= {"query_gain": "self_attn.q_norm", "key_gain": "self_attn.k_norm"}
 
-    yield Weight("final_norm.weight", "norm.weight")
+    yield Weight("body.norm.weight", "norm.weight")
     for layer in range(len(spec.layers)):
         for ours, theirs in gains.items():
-            yield Weight(f"blocks.{layer}.{ours}", f"layers.{layer}.{theirs}.weight")
+            yield Weight(f"body.blocks.{layer}.{ours}", f"layers.{layer}.{theirs}.weight")
         for ours, theirs, rows, has_bias in projections:
-            for kind in ("weight", "bias") if has_bias else ("weight",):
-                yield Weight(f"blocks.{layer}.{ours}.{kind}", f"layers.{layer}.{theirs}.{kind}", rows)
+            yield from module(f"body.blocks.{layer}.{ours}", f"layers.{layer}.{theirs}", has_bias, rows)
 
 
-def _family(name: str, read_spec: Callable[[Config], Spec]) -> Family:
+def _family(name: str, read_body: Callable[[Config], StackSpec]) -> Family:
+    def read_spec(config: Config, task: Task | None) -> Spec:
+        head = HeadSpec(task=task, tied=config.flag("tie_word_embeddings", False)) if task else None
+        # Activations come close to fp16's limit, or pass it.
+        return Spec(vocabulary=config.size("vocab_size"), body=read_body(config), head=head, half_dtype=torch.bfloat16)
+
     return Family(
         read_spec=read_spec,
         weight_table=weight_table,
-        embedding="embed_tokens.weight",
+        tasks={f"{name}Model": None, f"{name}ForCausalLM": Task.NEXT_TOKEN},
         prefix="model.",
+        token_tables=("embed_tokens.weight",),
         strays=r"(layers\.\d+\.self_attn\.)?rotary_emb\.inv_freq",
-        body_class=f"{name}Model",
-        generating_class=f"{name}ForCausalLM",
     )
 
 

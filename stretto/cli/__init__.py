@@ -1,0 +1,21 @@
+"""The `stretto` command. Results go to stdout; progress and speed go to stderr."""
+
+import sys
+
+import typer
+
+from stretto.cli.encoding import classify, embed
+from stretto.cli.generating import chat, generate
+from stretto.cli.info import info
+from stretto.errors import GenerationError
+
+app = typer.Typer(help="Sequence models on Triton kernels.", no_args_is_help=True, add_completion=False)
+for command in (generate, chat, embed, classify, info):
+    app.command()(command)
+
+
+def main() -> None:
+    try:
+        app()
+    except (ValueError, OSError, MemoryError, GenerationError) as error:
+        sys.exit(f"Error: {error}")
