@@ -66,7 +66,7 @@ class Block(nn.Module):
         """Project a branch and add it to the residual stream."""
         if not self.spec.post_norm:
             return projection(branch, residual=x, overlap=overlap)
-        return add_and_normalize(projection(branch, overlap=overlap), x, norm.value, post_norm=True)[0]
+        return add_and_normalize(projection(branch, overlap=overlap), x, norm.value, post_norm=True, overlap=overlap)[0]
 
     def _heads(self, x: Tensor) -> Tensor:
         return x.view(x.shape[0], x.shape[1] // self.spec.head_size, self.spec.head_size)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from stretto.models.batch import Batch, Source
+from stretto.models.block import Block
 from stretto.models.head import IGNORED_LABEL, Head
 from stretto.models.padding import Packed
 from stretto.models.parameters import Placement
@@ -63,6 +64,7 @@ class Transformer(nn.Module):
         page_size = cache[0].keys.shape[2]
         pages, rows = (slots // page_size).long(), (slots % page_size).long()
         for block, layer in zip(self.body.blocks, cache, strict=True):
+            assert isinstance(block, Block)
             keys, values = block.source_keys(states)
             layer.keys[pages, :, rows], layer.values[pages, :, rows] = keys[: len(slots)], values[: len(slots)]
 

@@ -25,7 +25,7 @@ class TestPagedAttention(Levels):
         "many-rows": dict(lengths=[200, 0, 129, *range(1, 8)], heads=(4, 4)),
         "large-group": dict(lengths=[150], heads=(18, 1)),
         "lead-across-a-page": dict(lengths=[400], size=64, page_size=256, window=300),
-        "wide-lead-across-a-page": dict(lengths=[2100], heads=(1, 1), size=256, page_size=64),
+        "later-lead-across-a-page": dict(lengths=[700], heads=(1, 1), size=128, page_size=128, longest=512),
         "relative-bias": dict(lengths=[1, 5, 300], heads=(4, 2), rotary=False, reach=9, scale=1.0),
         "beams": dict(lengths=[300, 70, 9], beams=True, page_size=64),
         "no-rows": dict(lengths=[]),

@@ -81,11 +81,6 @@ class TestRotaryGradients(TestRotary):
     }
     model_cases = {"qwen3": dict(tokens=1100, heads=(16, 8), size=128, head_norm=True)}
 
-    def results(self, function, inputs):
-        if (table := inputs["rotation"].table) is not None:
-            fixed_dtype(table)  # a copy has lost the mark
-        return super().results(function, inputs)
-
 
 class TestRotaryTraining(Training):
     def tensors(self, make, rows):

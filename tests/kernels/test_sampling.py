@@ -182,7 +182,9 @@ def test_a_filler_row_changes_no_state(device):
 def make_histories(seats, vocabulary, device):
     tokens = torch.randint(4, (seats, 90), dtype=torch.int32, device=device)  # few distinct tokens, so n-grams repeat
     marks = torch.zeros(seats, vocabulary, dtype=torch.int32, device=device)
-    return Histories(tokens, torch.randint_like(tokens, 1000), marks, torch.randn(seats, device=device))
+    places = torch.randint_like(tokens, 1000)
+    tokens[:, :4] = places[:, :4] = 0  # the prompt, which all beams share
+    return Histories(tokens, places, marks, torch.randn(seats, device=device))
 
 
 @pytest.mark.parametrize(

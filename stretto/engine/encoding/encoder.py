@@ -178,7 +178,7 @@ class Encoder:
         """Each item's own rows of its batch's result."""
         index = 0
         for batch, result in self.runner.run(items, reduce, layers):
-            finite, start = np.isfinite(result.reshape(len(result), -1)).all(1).tolist(), 0
+            finite, start = torch.from_numpy(result).isfinite().flatten(1).all(1).tolist(), 0
             for item in batch:
                 end = start + rows_of(item)
                 if not all(finite[start:end]):

@@ -99,7 +99,7 @@ def fuses_gelu(x: Tensor, weight: Tensor) -> bool:
     """The fused product is planned for Hopper's copy engine, which needs dense rows on 16-byte boundaries."""
     dense = x.is_contiguous() and weight.is_contiguous() and x.storage_offset() % 8 == weight.storage_offset() % 8 == 0
     whole = weight.shape[0] % 8 == weight.shape[1] % 8 == 0 and weight.numel() > 0
-    return x.itemsize == 2 and dense and whole and runtime.hardware(x.device).capability == 90
+    return x.itemsize == 2 and bool(dense) and whole and runtime.hardware(x.device).capability == 90
 
 
 def gelu_matmul(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:

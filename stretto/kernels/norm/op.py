@@ -38,6 +38,7 @@ def add_and_normalize(
     dropout: float = 0.0,
     dtype: torch.dtype | None = None,
     post_norm: bool = False,
+    overlap: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """The norm of `residual + dropout(x + bias)` in one pass over memory, and the next residual.
 
@@ -56,7 +57,9 @@ def add_and_normalize(
     if needs_gradient(*tensors):
         outputs = _AddAndNormalize.apply(*operands, dtype, copies, post_norm, bias, seed, float(dropout))
     else:
-        outputs = launch.norm(*operands, False, dtype, copies, not post_norm, bias, seed, float(dropout))
+        outputs = launch.norm(
+            *operands, overlap and seed is None, dtype, copies, not post_norm, bias, seed, float(dropout)
+        )
     if x.ndim != 2:
         outputs = [y.view(x.shape) for y in outputs]
     return outputs[0], outputs[-1]

@@ -33,7 +33,7 @@ def plan(units: int, group: int, size: int, itemsize: int, gpu: runtime.Hardware
     if itemsize == 4:
         return Plan(splits, block, tile=16, lead=0, min_span=128, warps=4 if block <= 32 else 8, stages=2)
     tile = 64 if block <= 128 else 32
-    if units <= gpu.multiprocessors // 4 and group <= 16:
+    if units <= gpu.multiprocessors // 4 and group <= 16 and block <= 128:
         # A few heads are bound by latency, not bandwidth: hold 32 KB each of keys and values before the wait.
         lead = min(16384 // block, 256)
         return Plan(splits, block, tile, lead, min_span=lead, warps=8, stages=2)

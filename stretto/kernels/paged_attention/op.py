@@ -47,7 +47,7 @@ def decode_attention(
         expect("the lineage's starts", lineage.starts, (len(qkv),), torch.int32)
         expect("the lineage's places", lineage.places, (None,), torch.int32)
     scoring = (rotation, window, check_heads(heads, cache.keys, window, scale), relative_bias, lineage)
-    tensors = (qkv, *cache, *extents, *rotation[:3], relative_bias, *(lineage or ()))
-    if not backend.use_kernel("paged_attention", *tensors, limit=head_limit(qkv.shape[2])):
+    tensors = (*cache, *extents, *rotation[:3], relative_bias, *(lineage or ()))
+    if not backend.use_kernel("paged_attention", qkv, *tensors, limit=head_limit(qkv.shape[2])):
         return reference.decode_attention(qkv, heads, cache, extents, *scoring)
     return launch.decode_attention(qkv, heads, cache, extents, longest, *scoring, overlap)

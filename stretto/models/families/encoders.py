@@ -22,7 +22,7 @@ def read_stack(config: Config, width: str, heads: str, layers: str, mlp_width: s
     """Post-norm, bidirectional and with biases, unless `rest` says otherwise. The other arguments name settings."""
     config.require("position_embedding_type", "absolute")
     config.require("is_decoder", False)
-    usual = {
+    usual: dict[str, Any] = {
         "causal": False,
         "post_norm": True,
         "centered_norm": True,
