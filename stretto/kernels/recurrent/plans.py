@@ -1,0 +1,78 @@
+"""Tiles for the time loop and for a single step, as pure functions of shape, dtype and hardware."""
+
+import functools
+from dataclasses import dataclass
+
+from stretto.kernels.runtime import Hardware, ceil_div, power_of_two
+
+LINES = 64  # weight rows a program: the height of one of Hopper's tensor-core instructions
+MAX_ROWS = 64
+STEPPED_LANES = 8  # lanes a launch where each step is one. It bounds the exchange's memory
+
+
+@dataclass(frozen=True)
+class LoopPlan:
+    rows: int  # sequences a lane
+    units: int  # hidden units a program
+    parts: int  # programs a lane
+    lanes: int  # lanes a launch
+    persistent: bool  # whether a launch may run many steps
+    kept: int  # chunks of a program's weights that stay on chip
+    chunk: int  # columns of weights in each of those
+    slice: int  # columns read at a time of the rest
+    warps: int
+
+
+@functools.lru_cache(1024)
+def plan_loop(
+    slots: int, hidden: int, batch: int, directions: int, itemsize: int, tensor_cores: bool, gpu: Hardware
+) -> LoopPlan:
+    """A persistent plan whose programs wait for each other has at most one program a multiprocessor.
+
+    Any kernel that loads at all can run that many together, whatever registers and shared memory it compiled to.
+    """
+    on_chip = _weight_bytes(gpu) if tensor_cores else 0  # without them, every thread would hold whole rows
+    whole = max(power_of_two(hidden), 16)
+    if whole == 16 or slots * whole * whole * itemsize <= on_chip:
+        rows = _rows(batch, gpu.multiprocessors // directions, 2, max(2, min(16, 1024 // whole)))
+        lanes = max(directions * ceil_div(batch, rows), 1)
+        return LoopPlan(rows, whole, 1, lanes, True, 1, whole, whole, 8 if whole >= 128 else 4)
+
+    units = min(LINES // slots, whole // 2)
+    if ceil_div(hidden, units) > gpu.multiprocessors:
+        units *= 2
+    parts = ceil_div(hidden, units)
+    lanes = gpu.multiprocessors // parts
+    lines = units * slots
+    most_rows = min(MAX_ROWS, 1024 // units) // (1 if itemsize == 2 and gpu.capability == 90 else 2)
+    rows = _rows(batch, max(lanes // directions, 1), 8, max(most_rows, 8))
+    chunk = min(512 // itemsize, whole)
+    kept = min(on_chip // (lines * chunk * itemsize), ceil_div(hidden, chunk)) if lanes else 0
+    columns = min(64 if tensor_cores else 16, whole)
+    warps = 8 if rows * units >= 1024 or lines > LINES else 4
+    return LoopPlan(rows, units, parts, lanes or STEPPED_LANES, lanes > 0, kept, chunk, columns, warps)
+
+
+def _weight_bytes(gpu: Hardware) -> int:
+    """Hopper's tensor cores read weights from shared memory. Elsewhere they sit in registers."""
+    return (128 if gpu.capability == 90 else 32) * 1024
+
+
+def _rows(batch: int, lanes: int, least: int, most: int) -> int:
+    """The fewest sequences a lane that let `lanes` lanes hold the batch."""
+    return min(max(power_of_two(ceil_div(batch, max(lanes, 1))), least), most)
+
+
+@dataclass(frozen=True)
+class StepPlan:
+    rows: int
+    units: int
+    slice: int
+
+
+@functools.lru_cache(1024)
+def plan_step(slots: int, batch: int, itemsize: int, tensor_cores: bool) -> StepPlan:
+    """A small batch is bound by reading the weights, so it spreads them over many programs."""
+    if batch <= 16:
+        return StepPlan(8 if batch <= 8 else 16, 16 // slots, 512 // itemsize if tensor_cores else 64)
+    return StepPlan(32 if batch <= 128 else 64, LINES // slots, 128 // itemsize if tensor_cores else 16)
