@@ -6,6 +6,7 @@ others are read again each step. A lane of one program needs no exchange. Others
 
 A launch runs the ticks from `first_tick` to `last_tick`. There is one more tick than there are steps: going forward the
 first only publishes the initial state, and going backward the last only collects its gradient.
+The loops turn off code motion, which would keep an address for every tensor-core instruction in registers, and spill.
 
 Activations are [rows, DIRECTIONS, width], where `_locate` gives a step's row. States are [DIRECTIONS, batch, HIDDEN].
 """
@@ -17,6 +18,7 @@ from stretto.kernels.recurrent.arithmetic import advance, differentiate
 from stretto.kernels.recurrent.meeting import arrive, wait
 from stretto.kernels.recurrent.tiles import (
     add_tiles,
+    as_tile,
     join_slots,
     keep_tiles,
     load_biases,
@@ -87,17 +89,24 @@ def _multiply_state(
     PRECISION: tl.constexpr,
 ):  # fmt: skip
     """[lines, ROWS]: this program's weights times the whole hidden state, SHARED: [ROWS, WIDTH]."""
-    pieces = ()
-    for index in tl.static_range(len(weights)):  # every load is in flight before the first product waits for one
-        pieces += (_load_state(SHARED, index * CHUNK, ROWS, CHUNK, WIDTH),)
     total = tl.full((LINES.shape[0], ROWS), 0, tl.float32)
-    for index in tl.static_range(len(weights)):
-        total = tl.dot(weights[index], tl.trans(pieces[index]), total, PRECISION)
+    AT_ONCE: tl.constexpr = max(128 // ROWS, 1)  # chunks whose loads are in flight together
+    for first in tl.static_range(0, len(weights), AT_ONCE):
+        pieces = ()
+        for index in tl.static_range(first, min(first + AT_ONCE, len(weights))):
+            pieces += (_load_state(SHARED, index * CHUNK, ROWS, CHUNK, WIDTH),)
+        for index in tl.static_range(len(pieces)):
+            piece = pieces[index]
+            if ROWS > 8 and index < len(pieces) - 1:
+                # Tied to the last load, or the compiler waits for each piece before it asks for the next.
+                # With eight rows Triton 3.6 picks older instructions, whose operands this would slow.
+                piece, _last = tl.split(tl.join(piece, pieces[len(pieces) - 1]))
+            total = tl.dot(weights[first + index], tl.trans(piece), total, PRECISION)
     if len(weights) * CHUNK < HIDDEN:
         for start in tl.range(len(weights) * CHUNK, HIDDEN, SLICE, num_stages=3):
-            piece = _load_state(SHARED, start, ROWS, SLICE, WIDTH)
+            state = _load_state(SHARED, start, ROWS, SLICE, WIDTH)
             streamed = load_columns(LINES, exists, start, SLICE, HIDDEN, PRECISION)
-            total = tl.dot(streamed, tl.trans(piece), total, PRECISION)
+            total = tl.dot(streamed, tl.trans(state), total, PRECISION)
     return total
 
 
@@ -136,7 +145,7 @@ def forward_kernel(
     PROJECTED += direction * GATES * HIDDEN + unit
     row, exists, live, kept = _locate(STARTS, RESET, first_tick - 1, clock)
     projected = load_tiles(PROJECTED + row * (DIRECTIONS * GATES * HIDDEN), live & owned, GATES, HIDDEN)
-    for tick in tl.range(first_tick, tl.minimum(last_tick, steps + 1), num_stages=1):
+    for tick in tl.range(first_tick, tl.minimum(last_tick, steps + 1), num_stages=1, disable_licm=True):
         upcoming = _locate(STARTS, RESET, tick, clock)  # fetched a step ahead, to hide the trip to memory
         fetched = load_tiles(PROJECTED + upcoming[0] * (DIRECTIONS * GATES * HIDDEN), upcoming[2] & owned, GATES, HIDDEN)
         if PARTS == 1:
@@ -176,23 +185,26 @@ def forward_kernel(
 
 
 @triton.jit
-def _publish_share(SHARE, start, weights, d_lines, WIDTH: tl.constexpr, PRECISION: tl.constexpr):
-    share = tl.dot(tl.trans(weights), d_lines, input_precision=PRECISION)
-    unit = start + tl.arange(0, share.shape[0])[:, None]
-    tl.store(SHARE + unit * share.shape[1] + tl.arange(0, share.shape[1])[None, :], share, unit < WIDTH)
+def _publish_share(
+    SHARE, start, weights, d_lines, UNITS: tl.constexpr, WIDTH: tl.constexpr, PRECISION: tl.constexpr
+):
+    """SHARE: [parts, rows, UNITS], so that each program finds its piece whole, and laid out as its tiles are."""
+    COUNT: tl.constexpr = weights.shape[1]
+    ROWS: tl.constexpr = d_lines.shape[1]
+    share = tl.dot(tl.trans(weights), d_lines, input_precision=PRECISION).to(SHARE.dtype.element_ty)
+    share = tl.reshape(tl.permute(tl.reshape(share, (COUNT // UNITS, UNITS, ROWS)), (0, 2, 1)), (COUNT * ROWS,))
+    element = start * ROWS + tl.arange(0, COUNT * ROWS)
+    tl.store(SHARE + element, share, element < WIDTH * ROWS)
 
 
 @triton.jit
-def _sum_shares(SHARES, count, ROWS: tl.constexpr, UNITS: tl.constexpr, PARTS: tl.constexpr):
-    """[ROWS, UNITS]: the sum of the first `count` programs' shares of our units, in an order that never changes."""
-    AT_ONCE: tl.constexpr = max(1024 // (UNITS * ROWS), 1)
-    element = tl.arange(0, UNITS * ROWS)[None, :]
-    total = tl.full((AT_ONCE, UNITS * ROWS), 0, tl.float32)
-    for first in tl.range(0, PARTS, AT_ONCE, num_stages=1, loop_unroll_factor=min((PARTS - 1) // AT_ONCE + 1, 16)):
-        part = first + tl.arange(0, AT_ONCE)[:, None]
-        share = tl.load(SHARES + part * (PARTS * UNITS * ROWS) + element, part < count, 0.0, cache_modifier=".cg")
-        total += share.to(tl.float32)
-    return tl.trans(tl.reshape(tl.sum(total, 0), (UNITS, ROWS)))
+def _sum_shares(SHARES, ROWS: tl.constexpr, UNITS: tl.constexpr, PARTS: tl.constexpr):
+    """[ROWS, UNITS]: every program's share of our units, added in an order that never changes."""
+    SHARES += tl.arange(0, ROWS)[:, None] * UNITS + tl.arange(0, UNITS)[None, :]
+    total = tl.full((ROWS, UNITS), 0, tl.float32)
+    for part in tl.range(PARTS, num_stages=1, loop_unroll_factor=min(PARTS, 64)):
+        total += tl.load(SHARES + part * (PARTS * UNITS * ROWS), cache_modifier=".cg").to(tl.float32)
+    return total
 
 
 @triton.jit
@@ -254,7 +266,7 @@ def backward_kernel(
         SAVED_PRE, SAVED_EXTRA, SAVED_H, DY, dy_stride, row, direction, unit, live & owned,
         CELL, GATES, HIDDEN, DIRECTIONS,
     )  # fmt: skip
-    for tick in tl.range(first_tick, tl.minimum(last_tick, steps + 1), num_stages=1):
+    for tick in tl.range(first_tick, tl.minimum(last_tick, steps + 1), num_stages=1, disable_licm=True):
         upcoming = _locate(STARTS, RESET, steps - 2 - tick, clock)
         fetched = _load_saved(
             SAVED_PRE, SAVED_EXTRA, SAVED_H, DY, dy_stride, upcoming[0], direction, unit, upcoming[2] & owned,
@@ -263,7 +275,8 @@ def backward_kernel(
         if PARTS > 1:
             wait(COUNTERS, lane, tick * PARTS)
             SHARES = EXCHANGE + (2 * seat + (tick + 1) % 2).to(tl.int64) * (PARTS * WIDTH * ROWS)
-            dh += _sum_shares(SHARES + part * (UNITS * ROWS), tl.where(tick == 0, 0, PARTS), ROWS, UNITS, PARTS)
+            if tick > 0:
+                dh += _sum_shares(SHARES + part * (UNITS * ROWS), ROWS, UNITS, PARTS)
         pre, entering, dy = add_tiles(zeros, saved[0]), saved[1].to(tl.float32), saved[2].to(tl.float32)
         d_pre, new_dh, new_dc, d_peephole = differentiate(
             pre, entering, entering, peephole, dh + dy, dc, CELL, dtype != tl.float32
@@ -276,15 +289,15 @@ def backward_kernel(
             dh, dc = keep_tiles((dh, dc), kept)
         d_lines = tl.trans(operand(join_slots(flowing).to(dtype), PRECISION))
         if PARTS == 1:
-            dh += tl.trans(tl.dot(tl.trans(weights[0]), d_lines, input_precision=PRECISION))
+            dh += as_tile(tl.dot(tl.trans(weights[0]), d_lines, input_precision=PRECISION))
         else:
             SHARE = EXCHANGE + ((2 * seat + tick % 2).to(tl.int64) * PARTS + part) * (WIDTH * ROWS)
             for index in tl.static_range(KEPT):
-                _publish_share(SHARE, index * CHUNK, weights[index], d_lines, WIDTH, PRECISION)
+                _publish_share(SHARE, index * CHUNK, weights[index], d_lines, UNITS, WIDTH, PRECISION)
             if KEPT * CHUNK < WIDTH:
                 for start in tl.range(KEPT * CHUNK, WIDTH, SLICE, num_stages=3):
                     streamed = load_columns(LINES, line_exists, start, SLICE, HIDDEN, PRECISION)
-                    _publish_share(SHARE, start, streamed, d_lines, WIDTH, PRECISION)
+                    _publish_share(SHARE, start, streamed, d_lines, UNITS, WIDTH, PRECISION)
             arrive(COUNTERS, lane)
 
         place = row * DIRECTIONS + direction

@@ -45,11 +45,12 @@ def plan_loop(
     lanes = gpu.multiprocessors // parts
     lines = units * slots
     most_rows = min(MAX_ROWS, 1024 // units) // (1 if itemsize == 2 and gpu.capability == 90 else 2)
-    rows = _rows(batch, max(lanes // directions, 1), 8, max(most_rows, 8))
+    least_rows = 16 if batch > 8 and hidden > 256 else 8  # on Triton 3.6, Hopper's instructions need 16
+    rows = _rows(batch, lanes // directions, least_rows, max(most_rows, 8))
     chunk = min(512 // itemsize, whole)
     kept = min(on_chip // (lines * chunk * itemsize), ceil_div(hidden, chunk)) if lanes else 0
-    columns = min(64 if tensor_cores else 16, whole)
-    warps = 8 if rows * units >= 1024 or lines > LINES else 4
+    columns = max(min(64 if tensor_cores else 16, whole), units)
+    warps = 4 * max(lines // LINES, 1)
     return LoopPlan(rows, units, parts, lanes or STEPPED_LANES, lanes > 0, kept, chunk, columns, warps)
 
 

@@ -69,13 +69,22 @@ def weight_lines(
 
 
 @triton.jit
+def as_tile(product):
+    """[units, rows] to [rows, units].
+
+    The sum over nothing keeps the compiler from spreading the tensor cores' layout to the cell's arithmetic, where
+    every load and store would then need a trip through shared memory.
+    """
+    return tl.sum(tl.trans(product)[None], 0)
+
+
+@triton.jit
 def split_slots(lines, SLOTS: tl.constexpr):
     """[units * SLOTS, rows] to a tuple of [rows, units]."""
-    lines = tl.trans(lines)
     if SLOTS == 1:
-        slots = (lines,)
+        slots = (as_tile(lines),)
     else:
-        even, odd = tl.split(tl.reshape(lines, (lines.shape[0], lines.shape[1] // 4, 2, 2)))
+        even, odd = tl.split(tl.reshape(tl.trans(lines), (lines.shape[1], lines.shape[0] // 4, 2, 2)))
         first, third = tl.split(even)
         second, fourth = tl.split(odd)
         slots = (first, second, third, fourth)

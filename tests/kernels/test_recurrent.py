@@ -1,0 +1,270 @@
+"""The recurrent ops against a definition that runs torch's own layers on one stretch of one sequence at a time."""
+
+import itertools
+import re
+from collections import Counter
+
+import pytest
+import torch
+
+from stretto.kernels.recurrent import Timeline, Weights, recur, recur_once
+from stretto.kernels.recurrent.matmul import recurrent_matmul
+from stretto.kernels.recurrent.plans import plan_loop
+from stretto.kernels.recurrent.reference import GATES
+from tests.compare import assert_as_accurate
+from tests.kernels.compiler import GPUS, compile_launches
+from tests.kernels.levels import MAX_SPILL, Levels, Maker, guarded_outputs
+
+
+@pytest.fixture(autouse=True)
+def _no_tf32(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn.rnn, "fp32_precision", "ieee")
+
+
+def make_weights(make, cell, inputs, hidden, bias=True, projection=0, peephole=False, layout="dense"):
+    gates, scale = GATES[cell] * hidden, 0.6 * hidden**-0.5
+    return Weights(
+        make(gates, inputs, scale=inputs**-0.5, layout=layout),
+        make(gates, projection or hidden, scale=scale, layout=layout),
+        *(make(gates, mean=0.1, scale=0.3) if bias else None for _ in range(2)),
+        make(projection, hidden, scale=scale) if projection else None,
+        make(3 * hidden, scale=0.5) if peephole else None,
+    )
+
+
+def define_step(cell, x, h, c, weights):
+    if weights.peephole is not None:
+        i, f, g, o = (weights.input @ x + weights.recurrent @ h + weights.input_bias + weights.recurrent_bias).chunk(4)
+        to_i, to_f, to_o = weights.peephole.chunk(3)
+        c = (f + to_f * c).sigmoid() * c + (i + to_i * c).sigmoid() * g.tanh()
+        return (o + to_o * c).sigmoid() * c.tanh(), c
+    parameters = [weight for weight in weights if weight is not None]
+    state = (h[None, None], c[None, None]) if cell == "LSTM" else h[None, None]
+    run = getattr(torch, cell.lower())
+    _, h, *c = run(x[None, None], state, parameters, weights.input_bias is not None, 1, 0.0, False, False, False)
+    return h[0, 0], c[0][0, 0] if c else None
+
+
+def define_sequence(cell, xs, marks, weights, h, c, reverse):
+    """Each stretch between marks is run alone, and only the one that is met first may inherit a state."""
+    edges = sorted({0, len(xs), *(t for t, marked in enumerate(marks) if marked)})
+    stretches, ys = list(itertools.pairwise(edges)), {}
+    for index, (start, stop) in enumerate(stretches[::-1] if reverse else stretches):
+        if index or (marks[0] and not reverse):
+            h, c = 0 * h, None if c is None else 0 * c
+        for t in range(start, stop)[:: -1 if reverse else 1]:
+            h, c = define_step(cell, xs[t], h, c, weights)
+            ys[t] = h
+    return [ys[t] for t in range(len(xs))], h, c
+
+
+def loop_inputs(
+    make, cell="LSTM", steps=3, batch=2, inputs=3, hidden=5, layers=1, directions=1, lengths=None, packed=False,
+    batch_first=False, reset=False, initial=True, layout="dense", **extras,
+):  # fmt: skip
+    outputs = extras.get("projection") or hidden
+    rows = sum(lengths) if packed else steps * batch
+    starts = [sum(min(length, t) for length in lengths) for t in range(steps)] if packed else None
+    timeline = Timeline(
+        steps, batch, batch_first, lengths and make.ints(lengths), starts and make.ints(starts).long(),
+        torch.arange(rows, device=make.device) % 4 == 1 if reset else None,
+    )  # fmt: skip
+    widths = [inputs] + [directions * outputs] * (layers - 1)
+    return dict(
+        cell=cell,
+        x=make(rows, inputs, mean=0.3, layout=layout),
+        layers=[[make_weights(make, cell, width, hidden, layout=layout, **extras) for _ in range(directions)] for width in widths],
+        h0=make(layers * directions, batch, outputs, scale=0.5, layout=layout) if initial else None,
+        c0=make(layers * directions, batch, hidden, layout=layout) if initial and cell == "LSTM" else None,
+        timeline=timeline,
+    )
+
+
+def tensors_of(results):
+    return [result for result in results if result is not None]
+
+
+class TestLoop(Levels):
+    trains = True
+    cases = {
+        "lstm": dict(layers=2, directions=2, layout="sliced"),
+        "gru": dict(cell="GRU", batch=3, directions=2, lengths=[2, 0, 3], batch_first=True, reset=True),
+        "tanh": dict(cell="RNN_TANH", hidden=17, bias=False, initial=False, steps=1, layout="transposed"),
+        "relu": dict(cell="RNN_RELU", batch=3, directions=2, lengths=[3, 2, 1], packed=True),
+        "peephole": dict(hidden=17, steps=4, batch=3, directions=2, lengths=[4, 3, 1], packed=True, reset=True, peephole=True),
+        "projection": dict(batch=3, directions=2, lengths=[0, 3, 2], reset=True, projection=2),
+        "nine-programs": dict(cell="GRU", hidden=129, steps=2),
+    }  # fmt: skip
+    model_cases = {
+        "one-program": dict(steps=50, batch=64, inputs=128, hidden=128),
+        "on-chip": dict(steps=50, batch=64, inputs=512, hidden=1024),
+        "waves": dict(cell="GRU", steps=9, batch=300, hidden=700, directions=2, lengths=[9, 4, 7] * 100, reset=True),
+        "stepped": dict(cell="GRU", steps=3, batch=9, inputs=64, hidden=4352),
+    }
+    inputs = staticmethod(loop_inputs)
+
+    def call(self, **inputs):
+        return tensors_of(recur(**inputs))
+
+    def definition(self, cell, x, layers, h0, c0, timeline):
+        steps, batch, batch_first, lengths, starts, reset = timeline
+        hs, cs = [], []
+        for layer in layers:
+            ys = []
+            for reverse, weights in enumerate(layer):
+                y = [x.new_zeros(weights.recurrent.shape[1])] * len(x)
+                for b in range(batch):
+                    rows = range(b * steps, (b + 1) * steps) if batch_first else range(b, steps * batch, batch)
+                    rows = (rows if starts is None else (starts + b).tolist())[: None if lengths is None else lengths[b]]
+                    index = len(hs) // batch
+                    h = x.new_zeros(weights.recurrent.shape[1]) if h0 is None else h0[index, b]
+                    marks = [reset is not None and reset[row] for row in rows]
+                    outputs, h, c = define_sequence(
+                        cell, x[list(rows)], marks, weights, h, None if c0 is None else c0[index, b], reverse
+                    )
+                    hs.append(h)
+                    cs.append(c)
+                    for row, output in zip(rows, outputs, strict=True):
+                        y[row] = output
+                ys.append(torch.stack(y))
+            x = torch.cat(ys, 1)
+        return [x, *(torch.stack(states).unflatten(0, (-1, batch)) for states in (hs, cs) if states[0] is not None)]
+
+    def _call_unfilled(self, name, dtype):
+        torch.backends.cudnn.rnn.fp32_precision = "ieee"  # in the compiler's own process
+        super()._call_unfilled(name, dtype)
+
+    @pytest.mark.parametrize(
+        ("name", "capability", "dtype"),
+        [
+            ("peephole", 90, torch.float16),
+            ("relu", 86, torch.float32),
+            ("one-program", 90, torch.bfloat16),
+            ("on-chip", 90, torch.bfloat16),
+            ("on-chip", 86, torch.bfloat16),
+            ("waves", 80, torch.bfloat16),
+            ("stepped", 86, torch.float32),
+        ],
+        ids=str,
+    )
+    def test_compiles_and_fits(self, name, capability, dtype):
+        """These kernels are slow to compile, so each plan is tried on one GPU rather than on all."""
+        super().test_compiles_and_fits((name, capability, dtype))
+
+
+def train_once(dtype, precision, steps=(2,), **case):
+    torch.backends.cudnn.rnn.fp32_precision = precision
+    levels = TestLoop()
+    for count in steps:
+        levels.results(levels.call, loop_inputs(Maker(dtype, filled=False), steps=count, **case))
+
+
+def train_in_tf32():
+    train_once(torch.float32, "tf32", batch=16, inputs=256, hidden=256)
+
+
+def test_compiles_to_rounded_tf32_where_the_rnn_switch_allows_it():
+    kernels = compile_launches(90, train_in_tf32)
+    assert {kernel.name for kernel in kernels} == {"matmul_kernel", "forward_kernel", "backward_kernel"}
+    for kernel in kernels:
+        assert re.search(r"mma\S*tf32", kernel.ptx)
+        assert "cvt.rna.tf32" in kernel.ptx
+        assert "tanh.approx" not in kernel.ptx
+        assert kernel.shared <= GPUS[90].shared_memory
+        assert kernel.spilled <= MAX_SPILL
+
+
+def train_on_chip():
+    train_once(torch.bfloat16, "ieee", batch=64, inputs=512, hidden=1024)
+
+
+def test_compiles_to_a_meeting_that_orders_memory_and_traps():
+    for kernel in compile_launches(90, train_on_chip):
+        marks = {
+            "B": r"bar(rier)?\.(cta\.)?sync", "A": r"\.acquire", "R": r"\.release", "T": r"\btrap;",
+            "l": r"ld\.global\.cg", "s": r"st\.global", "M": "wgmma.mma_async",
+        }  # fmt: skip
+        lines = kernel.ptx.splitlines()
+        order = "".join(mark for line in lines for mark, pattern in marks.items() if re.search(pattern, line))
+        # The exchange is read only past an acquire and a barrier, and a barrier parts its stores from the release.
+        assert re.fullmatch(r"[^Al]*ABT?B[lMBT]*l[sMB]*sB+R[^lAR]*", order), order
+        assert "T" in order
+        assert "M" in order
+
+
+def train_every_length():
+    train_once(torch.bfloat16, "ieee", range(1, 301), batch=64, inputs=16, hidden=128)
+
+
+def test_lengths_1_to_300_take_few_compiles():
+    counts = Counter(name for name, _ in {kernel[:2] for kernel in compile_launches(90, train_every_length)})
+    assert counts == {"forward_kernel": 1, "backward_kernel": 1}
+
+
+@pytest.mark.parametrize("multiprocessors", [8, 58, 132])
+def test_programs_that_wait_never_outnumber_the_multiprocessors(multiprocessors):
+    gpus = [type(gpu)(gpu.capability, multiprocessors, gpu.shared_memory) for gpu in GPUS.values()]
+    sizes = itertools.product((1, 4), (1, 17, 128, 129, 768, 2112, 5000), (0, 1, 64, 65536), (1, 2), (2, 4), gpus)
+    persistent = Counter()
+    for slots, hidden, batch, directions, itemsize, gpu in sizes:
+        plan = plan_loop(slots, hidden, batch, directions, itemsize, True, gpu)
+        assert plan.parts * plan.units >= hidden
+        assert plan.lanes > 0
+        if plan.parts > 1:
+            persistent[plan.persistent] += 1
+            assert not plan.persistent or plan.lanes * plan.parts <= multiprocessors
+    assert len(persistent) == 2
+
+
+@pytest.mark.parametrize("shape", [(5, 3, 7), (129, 33, 130), (20, 1100, 3)], ids=str)
+def test_the_product_at_the_rnn_switchs_precision(shape, device, monkeypatch):
+    """cuBLAS's switch is set the other way, so that our kernel runs. The last shape splits its depth."""
+    make = Maker(torch.float32, device)
+    a, b = make(*shape[:2], layout="transposed"), make(*shape[1:], layout="sliced")
+    stock = a @ b
+    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+    monkeypatch.setattr(torch, "mm", None)
+    with guarded_outputs():
+        assert_as_accurate(recurrent_matmul(a, b), stock, a.double() @ b.double())
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (dict(steps=4), r"x of shape \[8, \*\]"),
+        (dict(lengths=torch.ones(3, dtype=torch.int64)), r"lengths of shape \[2\]"),
+        (dict(lengths=torch.ones(2)), "lengths of dtype"),
+        (dict(reset=torch.ones(6)), "reset of dtype torch.bool"),
+    ],
+)
+def test_a_timeline_that_does_not_fit_is_refused(change, message, device):
+    inputs = loop_inputs(Maker(torch.float32, device))
+    with pytest.raises(RuntimeError, match=message):
+        recur(**inputs | dict(timeline=inputs["timeline"]._replace(**change)))
+
+
+class TestStep(Levels):
+    trains = True
+    cases = {
+        "lstm": dict(cell="LSTM", batch=9, inputs=3, hidden=5, layout="sliced"),
+        "gru": dict(cell="GRU", batch=33, inputs=65, hidden=17, layout="transposed"),
+        "tanh": dict(cell="RNN_TANH", batch=1, inputs=257, hidden=17, bias=False),
+        "relu": dict(cell="RNN_RELU", batch=17, inputs=1, hidden=65),
+    }
+    model_cases = {
+        "small": dict(cell="LSTM", batch=1, inputs=512, hidden=512),
+        "large": dict(cell="GRU", batch=256, inputs=1024, hidden=1024),
+    }
+
+    def inputs(self, make, cell, batch, inputs, hidden, bias=True, layout="dense"):
+        h, c = make(batch, hidden, scale=0.5, layout=layout), make(batch, hidden, layout=layout)
+        weights = make_weights(make, cell, inputs, hidden, bias, layout=layout)
+        x = make(batch, inputs, mean=0.3, layout=layout)
+        return dict(cell=cell, x=x, h=h, c=c if cell == "LSTM" else None, weights=weights)
+
+    def call(self, **inputs):
+        return tensors_of(recur_once(**inputs))
+
+    def definition(self, cell, x, h, c, weights):
+        state = getattr(torch, f"{cell.lower()}_cell")(x, h if c is None else (h, c), *weights[:4])
+        return [state] if c is None else list(state)
