@@ -7,6 +7,7 @@ from collections import Counter
 import pytest
 import torch
 
+from stretto.kernels import runtime
 from stretto.kernels.recurrent import Timeline, Weights, recur, recur_once
 from stretto.kernels.recurrent.matmul import recurrent_matmul
 from stretto.kernels.recurrent.plans import plan_loop
@@ -186,10 +187,10 @@ def test_compiles_to_a_meeting_that_orders_memory_and_traps():
         }  # fmt: skip
         lines = kernel.ptx.splitlines()
         order = "".join(mark for line in lines for mark, pattern in marks.items() if re.search(pattern, line))
-        # The exchange is read only past an acquire and a barrier, and a barrier parts its stores from the release.
-        assert re.fullmatch(r"[^Al]*ABT?B[lMBT]*l[sMB]*sB+R[^lAR]*", order), order
-        assert "T" in order
-        assert "M" in order
+        # The poll is a block of its own, placed anywhere. Barriers part it from the exchange's loads, and the
+        # exchange's stores from the release.
+        assert re.search("AB+T", order), order
+        assert re.fullmatch("[^l]*Bl+[^lR]*M[^lR]*sB+R[^lR]*", order), order
 
 
 def train_every_length():
@@ -222,7 +223,7 @@ def test_the_product_at_the_rnn_switchs_precision(shape, device, monkeypatch):
     make = Maker(torch.float32, device)
     a, b = make(*shape[:2], layout="transposed"), make(*shape[1:], layout="sliced")
     stock = a @ b
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+    monkeypatch.setattr(runtime, "dot_precision", lambda dtype: "tf32")
     monkeypatch.setattr(torch, "mm", None)
     with guarded_outputs():
         assert_as_accurate(recurrent_matmul(a, b), stock, a.double() @ b.double())

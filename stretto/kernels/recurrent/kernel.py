@@ -40,7 +40,7 @@ def _sequences(LENGTHS, STARTS, group, steps, batch, ROWS: tl.constexpr):
     span = tl.where(sequence < batch, steps, 0)  # the steps that have a row in memory
     length = span
     if LENGTHS is not None:
-        length = tl.minimum(tl.load(LENGTHS + sequence, sequence < batch, 0), span).to(tl.int32)
+        length = tl.minimum(tl.maximum(tl.load(LENGTHS + sequence, sequence < batch, 0), 0), span).to(tl.int32)
     if STARTS is not None:
         span = length
         steps = tl.max(length)
