@@ -113,7 +113,9 @@ class _Recurrent(nn.RNNBase):
         if x.dtype != dtype and not torch.is_autocast_enabled(x.device.type):
             raise ValueError(f"RNN input dtype ({x.dtype}) does not match weight dtype ({dtype})")
         if x.shape[1] != self.input_size:
-            raise RuntimeError(f"input.size(-1) must be equal to input_size. Expected {self.input_size}, got {x.shape[1]}")
+            raise RuntimeError(
+                f"input.size(-1) must be equal to input_size. Expected {self.input_size}, got {x.shape[1]}"
+            )
         h0, c0, *_ = (*states, None, None)
         y, h, c = recur(self.mode, x, layers, h0, c0, timeline, self.dropout if self.training else 0.0)
         return y, [h] if c is None else [h, c]

@@ -74,7 +74,10 @@ def loop_inputs(
     return dict(
         cell=cell,
         x=make(rows, inputs, mean=0.3, layout=layout),
-        layers=[[make_weights(make, cell, width, hidden, layout=layout, **extras) for _ in range(directions)] for width in widths],
+        layers=[
+            [make_weights(make, cell, width, hidden, layout=layout, **extras) for _ in range(directions)]
+            for width in widths
+        ],
         h0=make(layers * directions, batch, outputs, scale=0.5, layout=layout) if initial else None,
         c0=make(layers * directions, batch, hidden, layout=layout) if initial and cell == "LSTM" else None,
         timeline=timeline,
@@ -116,7 +119,9 @@ class TestLoop(Levels):
                 y = [x.new_zeros(weights.recurrent.shape[1])] * len(x)
                 for b in range(batch):
                     rows = range(b * steps, (b + 1) * steps) if batch_first else range(b, steps * batch, batch)
-                    rows = (rows if starts is None else (starts + b).tolist())[: None if lengths is None else lengths[b]]
+                    rows = (rows if starts is None else (starts + b).tolist())[
+                        : None if lengths is None else lengths[b]
+                    ]
                     index = len(hs) // batch
                     h = x.new_zeros(weights.recurrent.shape[1]) if h0 is None else h0[index, b]
                     marks = [reset is not None and reset[row] for row in rows]
@@ -187,14 +192,14 @@ def test_compiles_to_a_meeting_that_orders_memory_and_traps():
         }  # fmt: skip
         lines = kernel.ptx.splitlines()
         order = "".join(mark for line in lines for mark, pattern in marks.items() if re.search(pattern, line))
-        # The poll is a block of its own, placed anywhere. Barriers part it from the exchange's loads, and the
-        # exchange's stores from the release.
-        assert re.search("AB+T", order), order
-        assert re.fullmatch("[^l]*Bl+[^lR]*M[^lR]*sB+R[^lR]*", order), order
+        # Blocks come in any order. Barriers part the poll from the exchange's loads, and its stores from the release.
+        for sequence in ("AB+T", "^[^l]*Bl+[^l]*$", "M[BM]*s+B+R"):
+            assert re.search(sequence, order), order
+        assert order.count("A") == order.count("R") == 1
 
 
 def train_every_length():
-    train_once(torch.bfloat16, "ieee", range(1, 301), batch=64, inputs=16, hidden=128)
+    train_once(torch.bfloat16, "ieee", range(1, 301), hidden=16)
 
 
 def test_lengths_1_to_300_take_few_compiles():

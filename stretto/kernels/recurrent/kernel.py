@@ -147,7 +147,9 @@ def forward_kernel(
     projected = load_tiles(PROJECTED + row * (DIRECTIONS * GATES * HIDDEN), live & owned, GATES, HIDDEN)
     for tick in tl.range(first_tick, tl.minimum(last_tick, steps + 1), num_stages=1, disable_licm=True):
         upcoming = _locate(STARTS, RESET, tick, clock)  # fetched a step ahead, to hide the trip to memory
-        fetched = load_tiles(PROJECTED + upcoming[0] * (DIRECTIONS * GATES * HIDDEN), upcoming[2] & owned, GATES, HIDDEN)
+        fetched = load_tiles(
+            PROJECTED + upcoming[0] * (DIRECTIONS * GATES * HIDDEN), upcoming[2] & owned, GATES, HIDDEN
+        )
         if PARTS == 1:
             product = tl.dot(weights[0], tl.trans(operand(h.to(dtype), PRECISION)), input_precision=PRECISION)
         else:
@@ -185,9 +187,7 @@ def forward_kernel(
 
 
 @triton.jit
-def _publish_share(
-    SHARE, start, weights, d_lines, UNITS: tl.constexpr, WIDTH: tl.constexpr, PRECISION: tl.constexpr
-):
+def _publish_share(SHARE, start, weights, d_lines, UNITS: tl.constexpr, WIDTH: tl.constexpr, PRECISION: tl.constexpr):
     """SHARE: [parts, rows, UNITS], so that each program finds its piece whole, and laid out as its tiles are."""
     COUNT: tl.constexpr = weights.shape[1]
     ROWS: tl.constexpr = d_lines.shape[1]

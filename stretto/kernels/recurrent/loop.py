@@ -137,6 +137,8 @@ def _weight_gradient(cell: str, d_pre: Tensor, d_extra: Tensor, entering: Tensor
     pieces = []
     for direction in range(directions):
         d_gates = d_pre.narrow(1, direction * gates, gates)
-        slots = [d_gates[:, : 2 * hidden], d_extra.narrow(1, direction * hidden, hidden)] if cell == "GRU" else [d_gates]
+        slots = (
+            [d_gates[:, : 2 * hidden], d_extra.narrow(1, direction * hidden, hidden)] if cell == "GRU" else [d_gates]
+        )
         pieces += [recurrent_matmul(slot.T, entering.narrow(1, direction * hidden, hidden)) for slot in slots]
     return (pieces[0] if len(pieces) == 1 else torch.cat(pieces)).view(weight.shape)

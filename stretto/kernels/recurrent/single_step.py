@@ -16,6 +16,7 @@ BACKWARD_ROWS, BACKWARD_UNITS = 4, 128
 
 def step(cell: str, x: Tensor, h: Tensor, c: Tensor | None, weights: Weights) -> tuple[Tensor, Tensor | None]:
     """As `reference.step`, for weights with no projection or peephole."""
+    c = h.view_as(h) if c is h else c  # torch.compile cannot hand a Function one tensor twice
     tensors = (x, h, c, weights.input, weights.recurrent, weights.input_bias, weights.recurrent_bias)
     new = _Step.apply(cell, *tensors) if needs_gradient(*tensors) else recurrent_step(cell, False, *tensors)
     return new[0], None if c is None else new[1]
