@@ -26,7 +26,7 @@ class _Cell(nn.RNNCellBase):
         if kind == "LSTM" and len(hx) != 2:
             raise RuntimeError("lstm_cell expects two hidden states")
         h, c = hx if kind == "LSTM" else (hx, None)
-        weights = Weights(self.weight_ih, self.weight_hh, self.bias_ih, self.bias_hh)  # type: ignore[arg-type]
+        weights = Weights(self.weight_ih, self.weight_hh, self.bias_ih, self.bias_hh)
         if input.ndim == h.ndim == 2 and (c is None or c.ndim == 2):
             h, c = recur_once(kind, input, h, c, weights)
         else:
@@ -39,21 +39,21 @@ class _Cell(nn.RNNCellBase):
         return h if c is None else (h, c)
 
 
-class LSTMCell(_Cell, nn.LSTMCell):  # type: ignore[misc]
+class LSTMCell(_Cell, nn.LSTMCell):
     """`torch.nn.LSTMCell`."""
 
     def _kind(self) -> str:
         return "LSTM"
 
 
-class GRUCell(_Cell, nn.GRUCell):  # type: ignore[misc]
+class GRUCell(_Cell, nn.GRUCell):
     """`torch.nn.GRUCell`."""
 
     def _kind(self) -> str:
         return "GRU"
 
 
-class RNNCell(_Cell, nn.RNNCell):  # type: ignore[misc]
+class RNNCell(_Cell, nn.RNNCell):
     """`torch.nn.RNNCell`."""
 
     def _kind(self) -> str:

@@ -150,7 +150,7 @@ def _to_device(table: Tensor, device: torch.device) -> Tensor:
     return table.to(device)
 
 
-class LSTM(_Recurrent, nn.LSTM):  # type: ignore[misc]
+class LSTM(_Recurrent, nn.LSTM):
     """`torch.nn.LSTM`. With `peepholes`, the input, forget and output gates also see the cell state.
 
     Those weights are `weight_ch_l0` and so on, of [3 * hidden_size], in that order of gates.
@@ -170,9 +170,9 @@ class LSTM(_Recurrent, nn.LSTM):  # type: ignore[misc]
         return super().extra_repr() + (", peepholes=True" if self.peepholes else "")
 
 
-class GRU(_Recurrent, nn.GRU):  # type: ignore[misc]
+class GRU(_Recurrent, nn.GRU):
     """`torch.nn.GRU`."""
 
 
-class RNN(_Recurrent, nn.RNN):  # type: ignore[misc]
+class RNN(_Recurrent, nn.RNN):
     """`torch.nn.RNN`."""

@@ -95,7 +95,9 @@ class TestLoop(Levels):
         "gru": dict(cell="GRU", batch=3, directions=2, lengths=[2, 0, 3], batch_first=True, reset=True),
         "tanh": dict(cell="RNN_TANH", hidden=17, bias=False, initial=False, steps=1, layout="transposed"),
         "relu": dict(cell="RNN_RELU", batch=3, directions=2, lengths=[3, 2, 1], packed=True),
-        "peephole": dict(hidden=17, steps=4, batch=3, directions=2, lengths=[4, 3, 1], packed=True, reset=True, peephole=True),
+        "peephole": dict(
+            hidden=17, steps=4, batch=3, directions=2, lengths=[4, 3, 1], packed=True, reset=True, peephole=True
+        ),
         "projection": dict(batch=3, directions=2, lengths=[0, 3, 2], reset=True, projection=2),
         "nine-programs": dict(cell="GRU", hidden=129, steps=2),
     }  # fmt: skip

@@ -194,7 +194,7 @@ def test_frozen_weights_in_eval_mode_still_backpropagate(device):
     x = torch.randn(2, 1, 3, device=device, requires_grad=True)
     y, (h, c) = ours.eval().requires_grad_(False)(x)
     torch.testing.assert_close(torch.autograd.grad(y.sum(), x), torch.autograd.grad(stock(x)[0].sum(), x))
-    assert not (h.detach_().requires_grad or c.detach_().requires_grad)  # views would refuse this
+    assert not any(state.detach_().requires_grad for state in (h, c))  # views would refuse this
 
 
 def test_a_second_derivative_is_refused(device):

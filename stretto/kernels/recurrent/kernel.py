@@ -34,6 +34,14 @@ _VARYING = ["steps", "batch", "step_stride", "batch_stride", "first_lane", "firs
 
 
 @triton.jit
+def _take_seat(first_lane, DIRECTIONS: tl.constexpr, UNITS: tl.constexpr, PARTS: tl.constexpr):
+    """This program's lane, counted within the launch and overall, its direction, its part, and its [1, UNITS] units."""
+    seat, part = tl.program_id(0) // PARTS, tl.program_id(0) % PARTS
+    lane = first_lane + seat
+    return seat, lane, lane % DIRECTIONS, part, part * UNITS + tl.arange(0, UNITS)[None, :]
+
+
+@triton.jit
 def _sequences(LENGTHS, STARTS, group, steps, batch, ROWS: tl.constexpr):
     """A lane's sequences and their lengths, as [ROWS, 1], and its count of steps."""
     sequence = group * ROWS + tl.arange(0, ROWS)[:, None]
@@ -49,17 +57,17 @@ def _sequences(LENGTHS, STARTS, group, steps, batch, ROWS: tl.constexpr):
 
 @triton.jit
 def _locate(STARTS, RESET, step, clock):
-    """For each sequence at a step: its row, whether that exists, whether it is live, and whether its state is kept."""
+    """For each sequence at a step: its row, whether that exists, whether it is live, and whether it inherits a state."""
     sequence, length, span, steps, direction, step_stride, batch_stride = clock
     t = tl.where(direction == 0, step, steps - 1 - step) + tl.full(length.shape, 0, tl.int32)
     exists, live = (t >= 0) & (t < span), (t >= 0) & (t < length)
     row = _row(STARTS, t, sequence, live, step_stride, batch_stride)
-    kept = tl.full(length.shape, 1, tl.int1)
+    inherits = tl.full(length.shape, 1, tl.int1)
     if RESET is not None:
         t += direction  # a mark parts a step from the one before it, so the reverse direction meets it a step later
         marked = live & (t < length)
-        kept = tl.load(RESET + _row(STARTS, t, sequence, marked, step_stride, batch_stride), marked, 0) == 0
-    return row, exists, live, kept
+        inherits = tl.load(RESET + _row(STARTS, t, sequence, marked, step_stride, batch_stride), marked, 0) == 0
+    return row, exists, live, inherits
 
 
 @triton.jit
@@ -69,11 +77,18 @@ def _row(STARTS, t, sequence, live, step_stride, batch_stride):
 
 
 @triton.jit
-def _load_kept(LINES, exists, KEPT: tl.constexpr, CHUNK: tl.constexpr, HIDDEN: tl.constexpr, PRECISION: tl.constexpr):
-    kept = ()
+def _load_weights(
+    WEIGHT, direction, part,
+    CELL: tl.constexpr, GATES: tl.constexpr, SLOTS: tl.constexpr, HIDDEN: tl.constexpr, UNITS: tl.constexpr,
+    KEPT: tl.constexpr, CHUNK: tl.constexpr, PRECISION: tl.constexpr,
+):  # fmt: skip
+    """Pointers to this program's lines of weights, which of them exist, and the chunks that stay on chip."""
+    line, exists = weight_lines(part, True, CELL, HIDDEN, UNITS, SLOTS)
+    LINES = WEIGHT + (direction * GATES * HIDDEN + line) * HIDDEN
+    chunks = ()
     for index in tl.static_range(KEPT):
-        kept += (load_columns(LINES, exists, index * CHUNK, CHUNK, HIDDEN, PRECISION),)
-    return kept
+        chunks += (load_columns(LINES, exists, index * CHUNK, CHUNK, HIDDEN, PRECISION),)
+    return LINES, exists, chunks
 
 
 @triton.jit
@@ -121,21 +136,17 @@ def forward_kernel(
 ):  # fmt: skip
     """PROJECTED holds the inputs' part of each gate, and SAVED_PRE may be the same memory. H and C are updated.
 
-    SAVED_H is the hidden state that enters a step. SAVED_EXTRA is the LSTM's entering cell state or the GRU's last slot.
+    SAVED_H is the hidden state that enters a step. SAVED_EXTRA is an LSTM's entering `c`, or a GRU's last slot.
     """
     dtype: tl.constexpr = WEIGHT.dtype.element_ty
     WIDTH: tl.constexpr = PARTS * UNITS
-    seat, part = tl.program_id(0) // PARTS, tl.program_id(0) % PARTS
-    lane = first_lane + seat
-    direction = lane % DIRECTIONS
+    seat, lane, direction, part, unit = _take_seat(first_lane, DIRECTIONS, UNITS, PARTS)
     sequence, length, span, steps = _sequences(LENGTHS, STARTS, lane // DIRECTIONS, steps, batch, ROWS)
-    clock = (sequence, length, span, steps, direction, step_stride, batch_stride)
-    unit = part * UNITS + tl.arange(0, UNITS)[None, :]
-    owned = unit < HIDDEN
+    clock, owned = (sequence, length, span, steps, direction, step_stride, batch_stride), unit < HIDDEN
 
-    line, line_exists = weight_lines(part, True, CELL, HIDDEN, UNITS, SLOTS)
-    LINES = WEIGHT + (direction * GATES * HIDDEN + line) * HIDDEN
-    weights = _load_kept(LINES, line_exists, KEPT, CHUNK, HIDDEN, PRECISION)
+    LINES, line_exists, weights = _load_weights(
+        WEIGHT, direction, part, CELL, GATES, SLOTS, HIDDEN, UNITS, KEPT, CHUNK, PRECISION
+    )
     biases = load_biases(BIAS_IH, BIAS_HH, direction * GATES * HIDDEN, unit, CELL, GATES, HIDDEN)
     peephole = () if PEEPHOLE is None else load_tiles(PEEPHOLE + direction * 3 * HIDDEN + unit, owned, 3, HIDDEN)
     state, has_state = (direction * batch + sequence) * HIDDEN + unit, (sequence < batch) & owned
@@ -143,7 +154,7 @@ def forward_kernel(
     c = h if C is None else tl.load(C + state, has_state, 0.0)
 
     PROJECTED += direction * GATES * HIDDEN + unit
-    row, exists, live, kept = _locate(STARTS, RESET, first_tick - 1, clock)
+    row, exists, live, inherits = _locate(STARTS, RESET, first_tick - 1, clock)
     projected = load_tiles(PROJECTED + row * (DIRECTIONS * GATES * HIDDEN), live & owned, GATES, HIDDEN)
     for tick in tl.range(first_tick, tl.minimum(last_tick, steps + 1), num_stages=1, disable_licm=True):
         upcoming = _locate(STARTS, RESET, tick, clock)  # fetched a step ahead, to hide the trip to memory
@@ -158,8 +169,8 @@ def forward_kernel(
             product = _multiply_state(SHARED, weights, LINES, line_exists, ROWS, WIDTH, HIDDEN, CHUNK, SLICE, PRECISION)
         pre = split_slots(product, SLOTS)
         if RESET is not None:
-            pre = keep_tiles(pre, kept)
-            h, c = keep_tiles((h, c), kept)
+            pre = keep_tiles(pre, inherits)
+            h, c = keep_tiles((h, c), inherits)
         pre = add_tiles(add_tiles(pre, biases), projected)
         new_h, new_c = advance(pre, h, c, peephole, CELL, dtype != tl.float32)
         old_h, old_c = h, c
@@ -178,7 +189,7 @@ def forward_kernel(
             tl.store(SAVED_H + place * HIDDEN + unit, tl.where(live, old_h, 0.0), exists & owned)
             if SLOTS > 1:
                 tl.store(SAVED_EXTRA + place * HIDDEN + unit, pre[3] if CELL == "GRU" else old_c, live & owned)
-        row, exists, live, kept = upcoming
+        row, exists, live, inherits = upcoming
         projected = fetched
 
     tl.store(H + state, h, has_state)
@@ -241,17 +252,13 @@ def backward_kernel(
     """
     dtype: tl.constexpr = WEIGHT.dtype.element_ty
     WIDTH: tl.constexpr = PARTS * UNITS
-    seat, part = tl.program_id(0) // PARTS, tl.program_id(0) % PARTS
-    lane = first_lane + seat
-    direction = lane % DIRECTIONS
+    seat, lane, direction, part, unit = _take_seat(first_lane, DIRECTIONS, UNITS, PARTS)
     sequence, length, span, steps = _sequences(LENGTHS, STARTS, lane // DIRECTIONS, steps, batch, ROWS)
-    clock = (sequence, length, span, steps, direction, step_stride, batch_stride)
-    unit = part * UNITS + tl.arange(0, UNITS)[None, :]
-    owned = unit < HIDDEN
+    clock, owned = (sequence, length, span, steps, direction, step_stride, batch_stride), unit < HIDDEN
 
-    line, line_exists = weight_lines(part, True, CELL, HIDDEN, UNITS, SLOTS)
-    LINES = WEIGHT + (direction * GATES * HIDDEN + line) * HIDDEN
-    weights = _load_kept(LINES, line_exists, KEPT, CHUNK, HIDDEN, PRECISION)
+    LINES, line_exists, weights = _load_weights(
+        WEIGHT, direction, part, CELL, GATES, SLOTS, HIDDEN, UNITS, KEPT, CHUNK, PRECISION
+    )
     peephole = () if PEEPHOLE is None else load_tiles(PEEPHOLE + direction * 3 * HIDDEN + unit, owned, 3, HIDDEN)
     state, has_state = (direction * batch + sequence) * HIDDEN + unit, (sequence < batch) & owned
     dh = tl.load(DH + state, has_state, 0.0)
@@ -261,7 +268,7 @@ def backward_kernel(
     sums = zeros if PEEPHOLE is None else (zero, zero, zero, zero, zero, zero, zero)
 
     DY += (direction * HIDDEN + unit).to(tl.int64) * dy_column_stride
-    row, exists, live, kept = _locate(STARTS, RESET, steps - 1 - first_tick, clock)
+    row, exists, live, inherits = _locate(STARTS, RESET, steps - 1 - first_tick, clock)
     saved = _load_saved(
         SAVED_PRE, SAVED_EXTRA, SAVED_H, DY, dy_stride, row, direction, unit, live & owned,
         CELL, GATES, HIDDEN, DIRECTIONS,
@@ -285,8 +292,8 @@ def backward_kernel(
         dh, dc = tl.where(live, new_dh, dh), tl.where(live, new_dc, dc)
         flowing = (gradients[0],) if SLOTS == 1 else (gradients[0], gradients[1], gradients[2], gradients[3])
         if RESET is not None:
-            flowing = keep_tiles(flowing, kept)
-            dh, dc = keep_tiles((dh, dc), kept)
+            flowing = keep_tiles(flowing, inherits)
+            dh, dc = keep_tiles((dh, dc), inherits)
         d_lines = tl.trans(operand(join_slots(flowing).to(dtype), PRECISION))
         if PARTS == 1:
             dh += as_tile(tl.dot(tl.trans(weights[0]), d_lines, input_precision=PRECISION))
@@ -305,7 +312,7 @@ def backward_kernel(
         if CELL == "GRU":
             tl.store(D_EXTRA + place * HIDDEN + unit, gradients[3], exists & owned)
         sums = add_tiles(sums, gradients)
-        row, exists, live, kept = upcoming
+        row, exists, live, inherits = upcoming
         saved = fetched
 
     tl.store(DH + state, dh, has_state)

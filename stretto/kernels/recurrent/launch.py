@@ -50,7 +50,7 @@ def _run_loop(
         for tick in range(0, steps + 1, ticks):
             runtime.launch(
                 kernel, (min(plan.lanes, lanes - first_lane) * plan.parts,),
-                *arguments, *schedule, exchange, counters,
+                *arguments, *map(runtime.dense, schedule), exchange, counters,
                 steps, batch, *((1, steps) if batch_first else (batch, 1)), first_lane, tick, tick + ticks,
                 CELL=cell, GATES=GATES[cell], SLOTS=SLOTS[cell], HIDDEN=hidden, DIRECTIONS=directions,
                 ROWS=plan.rows, UNITS=plan.units, PARTS=plan.parts, KEPT=plan.kept, CHUNK=plan.chunk, SLICE=plan.slice,
@@ -107,9 +107,10 @@ def recurrent_forward(
         pre = projected.detach() if overwrite else projected.new_empty(projected.shape)
         saved = [pre, y.new_empty(y.shape if SLOTS[cell] > 1 else (0,)), y.new_empty(y.shape)]
     vectors = map(runtime.dense, (bias_ih, bias_hh, peephole))
+    arguments = (projected, weight, *vectors, h, c, y, *(saved if save else (None, None, None)))
     _run_loop(
-        forward_kernel, (projected, weight, *vectors, h, c, y, *(saved or [None] * 3)), 1, _plan(cell, weight, batch),
-        cell, weight, steps, batch, batch_first, *map(runtime.dense, (lengths, starts, reset)),
+        forward_kernel, arguments, 1, _plan(cell, weight, batch),
+        cell, weight, steps, batch, batch_first, lengths, starts, reset,
     )  # fmt: skip
     return [y, h.to(y.dtype), y.new_empty((0,)) if c is None else c.to(y.dtype), *saved]
 
@@ -166,6 +167,6 @@ def recurrent_backward(
     )  # fmt: skip
     _run_loop(
         backward_kernel, arguments, plan.parts, plan,
-        cell, weight, steps, batch, batch_first, *map(runtime.dense, (lengths, starts, reset)),
+        cell, weight, steps, batch, batch_first, lengths, starts, reset,
     )  # fmt: skip
     return [d_pre, d_extra, dh, dc, sums.sum(0)]
