@@ -57,7 +57,7 @@ def _sequences(LENGTHS, STARTS, group, steps, batch, ROWS: tl.constexpr):
 
 @triton.jit
 def _locate(STARTS, RESET, step, clock):
-    """For each sequence at a step: its row, whether that exists, whether it is live, and whether it inherits a state."""
+    """For each sequence at a step: its row, whether that exists, and whether it is live and inherits a state."""
     sequence, length, span, steps, direction, step_stride, batch_stride = clock
     t = tl.where(direction == 0, step, steps - 1 - step) + tl.full(length.shape, 0, tl.int32)
     exists, live = (t >= 0) & (t < span), (t >= 0) & (t < length)

@@ -34,13 +34,13 @@ def plan_loop(
     on_chip = _weight_bytes(gpu) if tensor_cores else 0  # without them, every thread would hold whole rows
     whole = max(power_of_two(hidden), 16)
     if whole == 16 or slots * whole * whole * itemsize <= on_chip:
-        rows = _rows(batch, gpu.multiprocessors // directions, 2, max(2, min(16, 1024 // whole)))
+        rows = _rows(batch, gpu.multiprocessors // directions, 2, min(8, 1024 // whole))
         lanes = max(directions * ceil_div(batch, rows), 1)
         return LoopPlan(rows, whole, 1, lanes, True, 1, whole, whole, 8 if whole >= 128 else 4)
 
     units = min(LINES // slots, whole // 2)
-    if ceil_div(hidden, units) > gpu.multiprocessors:
-        units *= 2
+    if slots > 1 and ceil_div(hidden, units) > gpu.multiprocessors:
+        units *= 2  # an RNN's wider tiles would not fit shared memory
     parts = ceil_div(hidden, units)
     lanes = gpu.multiprocessors // parts
     lines = units * slots
