@@ -2,6 +2,7 @@
 
 from stretto.nn import functional
 from stretto.nn.acceleration import accelerate
+from stretto.nn.convolution import Conv1d
 from stretto.nn.loss import CrossEntropyLoss
 from stretto.nn.multihead import MultiheadAttention
 from stretto.nn.normalization import LayerNorm, RMSNorm
@@ -15,6 +16,7 @@ from stretto.nn.transformer import (
 
 # `accelerate` puts each class here in the place of torch's of the same name.
 __all__ = [
+    "Conv1d",
     "CrossEntropyLoss",
     "LayerNorm",
     "MultiheadAttention",

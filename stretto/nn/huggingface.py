@@ -23,10 +23,10 @@ def obstacle(model: Any) -> str | None:
     """Why this model must keep the attention that it has, if it must."""
     if not model._can_set_attn_implementation():
         return "it does not use transformers' attention registry"
-    if not model._supports_sdpa:
-        return "transformers does not run it on scaled_dot_product_attention"
     if getattr(model.config, "attn_logit_softcapping", None):
         return "it caps its scores"
+    if not model._supports_sdpa:
+        return "transformers does not run it on scaled_dot_product_attention"
     if getattr(model.config, "output_attentions", False):
         return "its config asks for the attention weights"
     return None

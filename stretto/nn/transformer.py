@@ -102,7 +102,7 @@ class TransformerEncoder(nn.TransformerEncoder):
         *,
         skip_padding: bool = False,
     ) -> Tensor:
-        """As torch's. With `skip_padding` the layers give 0 at padded positions and do no work there, in training too."""
+        """As torch's. With `skip_padding` the layers do no work at padded positions and give 0 there."""
         layers: list[Any] = list(self.layers)
         padding = src_key_padding_mask
         if skip_padding:
