@@ -1,0 +1,51 @@
+"""The adding problem: a TCN, an LSTM or a GRU reads 600 numbers, and must then give the sum of the two marked ones."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from examples import loop, measures
+from stretto.models import small
+
+LENGTH = 600
+SHAPES: dict[str, dict[str, Any]] = {
+    "tcn": dict(width=16, layers=7, kernel_size=4),  # its last output reads 763 elements
+    "lstm": dict(width=32, memory_span=LENGTH),
+    "gru": dict(width=32, memory_span=LENGTH),
+}
+RECIPES: dict[str, dict[str, Any]] = {
+    "tcn": dict(steps=4000, learning_rate=5e-3, batch_size=16),
+    "lstm": dict(steps=3000, learning_rate=2e-2),
+    "gru": dict(steps=1000, learning_rate=2e-2),
+}
+
+
+def config(encoder: Any) -> small.Config:
+    return small.Config(encoder=encoder, problem="regression", features=2, outputs=1, **SHAPES[encoder])
+
+
+def make_batch(size: int, length: int) -> loop.Batch:
+    """An element is a number from 0 to 1, and its mark. Always to answer 1 scores 0.167."""
+    numbers = torch.rand(size, length)
+    marks = torch.zeros(size, length).scatter_(1, torch.rand(size, length).topk(2).indices, 1.0)
+    return {"inputs": torch.stack([numbers, marks], 2), "labels": (numbers * marks).sum(1)}
+
+
+def main(argv: Sequence[str] | None = None) -> dict[str, float]:
+    parser = loop.parser(__doc__, "adding", weight_decay=0.0)
+    parser.add_argument("--encoder", choices=list(SHAPES), default="tcn", help="each has its own defaults")
+    encoder = parser.parse_args(argv).encoder
+    parser.set_defaults(output=parser.get_default("output") / encoder, **RECIPES[encoder])
+    args = loop.parse(parser, argv)
+    length, held_out = (20, 8) if args.quick else (LENGTH, 1000)
+    validation, test = (make_batch(held_out, length) for _ in range(2))
+
+    model, epochs = small.Model(config(encoder)), loop.generated(lambda: make_batch(args.batch_size, length))
+    loop.train(model, epochs, lambda model: model(**validation).loss, args)
+    with torch.no_grad():
+        return measures.finish(model, args, {"test MSE": float(model(**test).loss)})
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,52 @@
+"""An LSTM learns the embedded Reber grammar, whose strings' last letter but one repeats their second, and writes it."""
+
+import re
+from collections.abc import Sequence
+
+import torch
+
+from examples import loop, measures
+from stretto.data import pad
+from stretto.engine.stepwise import generate
+from stretto.models import small
+
+LETTERS = "BTPSXVE"
+# Each state's two ways on, as a letter and the next state. A walk starts at 0, and ends at 5.
+GRAPH = [["T1", "P2"], ["S1", "X3"], ["T2", "V4"], ["X2", "S5"], ["P3", "V5"]]
+# The same language, written apart from the graph, to judge what the model writes.
+GRAMMAR = re.compile(r"B([TP])B(TS*XS|(TS*XX|P)T*V(PXT*V)*(V|PS))E\1E")
+
+
+def make_string() -> str:
+    inner, state = "", 0
+    while state < len(GRAPH):
+        letter, after = GRAPH[state][torch.randint(2, ())]
+        inner, state = inner + letter, int(after)
+    outer = "TP"[torch.randint(2, ())]
+    return f"B{outer}B{inner}E{outer}E"
+
+
+def make_batch(size: int) -> loop.Batch:
+    strings = [[LETTERS.index(letter) for letter in make_string()] for _ in range(size)]
+    return pad([{"inputs": tokens, "labels": tokens} for tokens in strings])
+
+
+def valid_share(model: small.Model, count: int) -> float:
+    """Plain sampling from "B", with no filter to hide an unlikely mistake. A string ends at its second E."""
+    written = generate(model, [[0]] * count, max_new_tokens=80, do_sample=True)
+    texts = ("B" + "".join(LETTERS[token] for token in each.token_ids) for each in written)
+    return sum(GRAMMAR.match(text) is not None for text in texts) / count
+
+
+def main(argv: Sequence[str] | None = None) -> dict[str, float]:
+    args = loop.parse(loop.parser(__doc__, "reber", steps=3000, learning_rate=2e-2, weight_decay=0.0), argv)
+    validation = [make_batch(8 if args.quick else 1000)]
+    size = len(LETTERS)
+    config = small.Config(encoder="lstm", head="next", vocabulary=size, outputs=size, width=48, memory_span=30)
+    model, epochs = small.Model(config), loop.generated(lambda: make_batch(args.batch_size))
+    loop.train(model, epochs, lambda model: measures.next_element_loss(model, validation), args)
+    return measures.finish(model, args, {"valid strings": valid_share(model, 2 if args.quick else 1000)})
+
+
+if __name__ == "__main__":
+    main()
