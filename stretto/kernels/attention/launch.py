@@ -11,7 +11,8 @@ from stretto.kernels import runtime
 from stretto.kernels.attention.backward import bias_gradient_kernel, key_gradient_kernel, query_gradient_kernel
 from stretto.kernels.attention.forward import attention_kernel
 from stretto.kernels.attention.kernel import Statistics
-from stretto.kernels.attention.operands import Operands, is_additive, is_surveyed, strides_of
+from stretto.kernels.attention.operands import Operands, is_additive, is_surveyed, strides_of, tma_geometry
+from stretto.kernels.attention.plans import Plan
 from stretto.kernels.attention.reference import Pattern, split_heads
 from stretto.kernels.attention.scoring import SURVEY_TILE
 from stretto.kernels.attention.survey import survey_kernel
@@ -73,6 +74,9 @@ def attention(
         grid = (entries * heads * tiles, 1 + trains)
         runtime.launch(survey_kernel, grid, spans, call.scoring, call.query_rows, call.key_rows, tiles)
     statistics = Statistics(lse, top, None, None if lse is None else lse.shape[2])
+    if plan := call.hopper_plan():
+        _forward_on_hopper(call, plan, out, statistics)
+        return outputs
     plan = call.plan("forward")
     tiles = runtime.ceil_div(call.longest, plan.tile)
     runtime.launch(
@@ -81,6 +85,18 @@ def attention(
         runtime.dense(pattern.pages), *call.shared, tiles, **call.options(plan),
     )  # fmt: skip
     return outputs
+
+
+def _forward_on_hopper(call: Operands, plan: Plan, out: Tensor, statistics: Statistics) -> None:
+    from stretto.kernels.attention import hopper  # it need only import on the versions that use it
+
+    operands = ((call.q, plan.tile), (call.k, plan.step), (call.v, plan.step))
+    tiles = runtime.ceil_div(call.longest, plan.tile)
+    runtime.launch(
+        hopper.hopper_kernel, (call.sequences * call.heads * tiles,),
+        out, strides_of(out), *(hopper.descriptor(x, *tma_geometry(x, rows)) for x, rows in operands), statistics,
+        *call.shared, tiles, STAGES=plan.stages, **call.options(plan),
+    )  # fmt: skip
 
 
 def _gradients(

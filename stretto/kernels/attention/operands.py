@@ -74,6 +74,11 @@ class Operands:
         elaborate = self.positional or self.additive or matrix or self.pattern.seed is not None
         return plans.plan(which, max(self.size, self.value_size), self.q.itemsize, elaborate, self.gpu)
 
+    def hopper_plan(self) -> plans.Plan | None:
+        plan = plans.hopper_plan(self.size, self.value_size, self.q.itemsize, self.gpu)
+        plain = self.pattern.mask is None and self.pattern.seed is None and not self.positional
+        return plan if plan and plain and self.suits_tma(self.q, self.k, self.v) else None
+
     def options(self, plan: plans.Plan, *others: Tensor) -> dict[str, Any]:
         """The launch's keywords. `others` are its further inputs whose strides we did not choose."""
         pattern, unit = self.pattern, 1

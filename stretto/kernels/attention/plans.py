@@ -4,9 +4,13 @@ import functools
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
+import triton
 import triton.language as tl
 
 from stretto.kernels import runtime
+
+# The Triton versions, such as "3.6.0", on which the Gluon forward kernel has passed its tests on a Hopper GPU.
+HOPPER_CHECKED_ON: tuple[str, ...] = ()
 
 Pass = Literal["forward", "queries", "keys", "bias"]
 
@@ -41,6 +45,15 @@ def plan(which: Pass, size: int, itemsize: int, elaborate: bool, gpu: runtime.Ha
         return Plan(64, 32, warps=8, stages=2)
     step = 32 if elaborate and (which == "keys" or not hopper) else 64
     return Plan(64, step, warps=4, stages=2, tma=hopper and block >= 64)
+
+
+def hopper_plan(size: int, value_size: int, itemsize: int, gpu: runtime.Hardware) -> Plan | None:
+    """The Gluon forward kernel's plan, where it has one."""
+    if triton.__version__ not in HOPPER_CHECKED_ON or gpu.capability != 90 or triton.knobs.runtime.interpret:
+        return None
+    if itemsize != 2 or not 32 < min(size, value_size) <= max(size, value_size) <= 128:
+        return None
+    return Plan(64, 64, warps=4, stages=2) if max(size, value_size) <= 64 else Plan(64, 128, warps=4, stages=1)
 
 
 @dataclass(frozen=True, eq=False)
