@@ -53,7 +53,13 @@ def test_dropout_masks_are_independent_and_follow_the_seed(device):
     torch.manual_seed(0)
     assert torch.equal(kept_weights((1, 1, 64, 128), 0.2, device), first[:1, :1, :64])
     x, y = ((kept.double() - 0.8) / 0.4 for kept in (first, second))  # mean 0 and variance 1
-    neighbours = [x[0] * x[1], x[:, 0] * x[:, 1], x[:, :, 1:] * x[:, :, :-1], x[..., 1:] * x[..., :-1], x * x.mT.flip(0)]
+    neighbours = [
+        x[0] * x[1],
+        x[:, 0] * x[:, 1],
+        x[:, :, 1:] * x[:, :, :-1],
+        x[..., 1:] * x[..., :-1],
+        x * x.mT.flip(0),
+    ]
     squares = x[:, :, ::2, ::2] * x[:, :, ::2, 1::2] * x[:, :, 1::2, ::2] * x[:, :, 1::2, 1::2]
     for product in (x, x * y, *neighbours, squares):
         assert abs(product.mean()) < 5 / math.sqrt(product.numel())

@@ -71,7 +71,7 @@ def query_gradient_kernel(
     """
     sequence, head, tile = split_program(tiles, FORM.heads)
     first = (tiles - 1 - tile) * FORM.tile
-    queries = locate(QUERY_STARTS, QUERY_LENGTHS, query_rows, sequence, head, statistics.pitch)
+    queries = locate(QUERY_STARTS, QUERY_LENGTHS, query_rows, sequence, head)
     keys = locate(KEY_STARTS, KEY_LENGTHS, key_rows, sequence, head // FORM.group)
     if first >= (queries.length if FORM.packed else query_rows):
         return
@@ -123,8 +123,7 @@ def key_gradient_kernel(
 
     grad_k, grad_v = tl.zeros(k.shape, tl.float32), tl.zeros(v.shape, tl.float32)
     for member in tl.range(FORM.group, disable_licm=True):  # what would be hoisted out of it does not fit registers
-        head = key_head * FORM.group + member
-        queries = locate(QUERY_STARTS, QUERY_LENGTHS, query_rows, sequence, head, statistics.pitch)
+        queries = locate(QUERY_STARTS, QUERY_LENGTHS, query_rows, sequence, key_head * FORM.group + member)
         span, salts = span_of(scoring, queries, keys, first, FORM, True), salts_of(scoring, queries, FORM)
         for EDGE in tl.static_range(FORM.edges_only, 2):
             for index in tl.range(count_tiles(span, EDGE), num_stages=FORM.edge_stages if EDGE else None):
@@ -184,7 +183,7 @@ def bias_gradient_kernel(
     for item in range(split, summed_sequences * summed_heads * summed_queries * summed_keys, tl.num_programs(1)):
         part = unravel(item, summed)
         sequence, head = own[0] * summed_sequences + part[0], own[1] * summed_heads + part[1]
-        queries = locate(QUERY_STARTS, QUERY_LENGTHS, query_rows, sequence, head, statistics.pitch)
+        queries = locate(QUERY_STARTS, QUERY_LENGTHS, query_rows, sequence, head)
         keys = locate(KEY_STARTS, KEY_LENGTHS, key_rows, sequence, head // FORM.group)
         first, start = (own[2] + part[2]) * TILE, (own[3] + part[3]) * TILE
         if BY_OFFSET:

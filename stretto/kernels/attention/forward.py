@@ -47,7 +47,7 @@ def attention_kernel(
     """A program takes one tile of one head's queries."""
     sequence, head, tile = split_program(tiles, FORM.heads)
     first = (tiles - 1 - tile) * FORM.tile  # the last queries see the most keys, so they start first
-    queries = locate(QUERY_STARTS, QUERY_LENGTHS, query_rows, sequence, head, statistics.pitch)
+    queries = locate(QUERY_STARTS, QUERY_LENGTHS, query_rows, sequence, head)
     keys = locate(KEY_STARTS, KEY_LENGTHS, key_rows, sequence, head // FORM.group)
     if first >= (queries.length if FORM.packed else query_rows):
         return

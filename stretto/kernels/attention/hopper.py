@@ -56,8 +56,10 @@ def make_ring(X, STAGES: gl.constexpr):
 @gluon.jit
 def retire(ring):
     """Barriers must be invalidated before their memory holds anything else."""
-    for slot in gl.static_range(ring[1].shape[0]):
-        mbarrier.invalidate(ring[1].index(slot))
+    _, arrived = ring
+    SLOTS: gl.constexpr = arrived.shape[0]
+    for slot in gl.static_range(SLOTS):
+        mbarrier.invalidate(arrived.index(slot))
 
 
 @gluon.jit
@@ -106,7 +108,9 @@ def clear_overhang(v, rows):
 
 
 @gluon.jit
-def sweep(Q, K, V, scoring, queries, keys, first, query, span, acc, top, total, FORM: gl.constexpr, STAGES: gl.constexpr):
+def sweep(
+    Q, K, V, scoring, queries, keys, first, query, span, acc, top, total, FORM: gl.constexpr, STAGES: gl.constexpr
+):
     """Fold every tile of the span, which is not empty, into the softmax.
 
     The last tile is visited first, and always masked. No other can reach past the end of the sequence.
@@ -163,7 +167,7 @@ def hopper_kernel(
     ROWS: gl.constexpr = gl.SliceLayout(1, product_layout(FORM.step))
     sequence, head, tile = split_program(tiles, FORM.heads)
     first = (tiles - 1 - tile) * FORM.tile
-    queries = locate(QUERY_STARTS, QUERY_LENGTHS, query_rows, sequence, head, statistics.pitch)
+    queries = locate(QUERY_STARTS, QUERY_LENGTHS, query_rows, sequence, head)
     keys = locate(KEY_STARTS, KEY_LENGTHS, key_rows, sequence, head // FORM.group)
     owned = queries.length if FORM.packed else query_rows
     if first >= owned:

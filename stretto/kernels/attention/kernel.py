@@ -27,7 +27,7 @@ class Side(NamedTuple):
 
 
 class Statistics(NamedTuple):
-    """One number a query, as [sequences, heads, pitch]. The pitch is a multiple of 16, for wide loads."""
+    """One number a query, as [batch, heads, pitch]. The pitch is the rows, rounded up for wide loads."""
 
     LSE: object  # the log of the sum of weights
     TOP: object  # a float mask may make the top score swamp that log, and only then are the two kept apart
@@ -36,12 +36,10 @@ class Statistics(NamedTuple):
 
 
 @triton.jit
-def locate(STARTS, LENGTHS, rows, sequence, head, most=None):
+def locate(STARTS, LENGTHS, rows, sequence, head):
     """Extents are cut to the operand's rows, so that wrong ones cannot reach outside it."""
     start = 0 if STARTS is None else tl.maximum(tl.load(STARTS + sequence), 0)
     length = rows if LENGTHS is None else tl.maximum(tl.minimum(tl.load(LENGTHS + sequence), rows - start), 0)
-    if most is not None and STARTS is not None:
-        length = tl.minimum(length, most)
     return Side(sequence, sequence if STARTS is None else start * 0, head, start, length, rows)
 
 
@@ -116,7 +114,7 @@ def store_rows(X, strides, side, first, values, SIZE: tl.constexpr, FORM: tl.con
 
 @triton.jit
 def statistic_offsets(statistics, queries, query, FORM: tl.constexpr):
-    return (queries.sequence.to(tl.int64) * FORM.heads + queries.head) * statistics.pitch + query
+    return (queries.batch.to(tl.int64) * FORM.heads + queries.head) * statistics.pitch + queries.start + query
 
 
 @triton.jit

@@ -11,7 +11,7 @@ from stretto.kernels import runtime
 from stretto.kernels.attention.backward import bias_gradient_kernel, key_gradient_kernel, query_gradient_kernel
 from stretto.kernels.attention.forward import attention_kernel
 from stretto.kernels.attention.kernel import Statistics
-from stretto.kernels.attention.operands import Operands, is_additive, is_surveyed, strides_of, tma_geometry
+from stretto.kernels.attention.operands import Operands, is_additive, is_surveyed, shape_of, strides_of, tma_geometry
 from stretto.kernels.attention.plans import Plan
 from stretto.kernels.attention.reference import Pattern, split_heads
 from stretto.kernels.attention.scoring import SURVEY_TILE
@@ -31,10 +31,9 @@ def _laid_out_like(x: Tensor, size: int, cleared: bool) -> Tensor:
     return x.new_empty_strided((batch, heads, rows, size), (rows * heads * size, size, heads * size, 1))
 
 
-def _statistic(q: Tensor, pattern: Pattern) -> Tensor:
-    starts = pattern.query_starts
-    sequences, longest = (q.shape[0], q.shape[2]) if starts is None else (starts.shape[0], pattern.longest)
-    return q.new_empty(sequences, q.shape[1], runtime.ceil_div(longest, 16) * 16, dtype=torch.float32)
+def _statistic(q: Tensor) -> Tensor:
+    batch, heads, rows, _ = shape_of(q)
+    return q.new_empty(batch, heads, runtime.ceil_div(rows, 16) * 16, dtype=torch.float32)
 
 
 def _spans(q: Tensor, k: Tensor, mask: Tensor) -> Tensor:
@@ -43,11 +42,11 @@ def _spans(q: Tensor, k: Tensor, mask: Tensor) -> Tensor:
 
 
 def _outputs(
-    q: Tensor, k: Tensor, v: Tensor, trains: bool, cleared: bool, tensors: Sequence[Tensor | None], *settings: Any
+    q: Tensor, k: Tensor, v: Tensor, trains: bool, cleared: bool, tensors: Sequence[Tensor | None], *_: Any
 ) -> list[Tensor]:
     outputs, mask = [_laid_out_like(q, v.shape[-1], cleared)], tensors[0]
     if trains:
-        outputs += [_statistic(q, Pattern._make((*tensors, *settings))) for _ in range(1 + is_additive(mask))]
+        outputs += [_statistic(q) for _ in range(1 + is_additive(mask))]
         outputs += [_spans(q, k, mask)] if mask is not None and is_surveyed(mask) else []
     return outputs
 
@@ -64,7 +63,7 @@ def attention(
 ) -> list[Tensor]:  # fmt: skip
     """The output and, if it `trains`, what the backward pass needs. `cleared` zeroes packed rows of no sequence."""
     pattern = Pattern._make((*tensors, scale, dropout, causal, window, bottom_right, longest, longest_keys))
-    outputs, mask = _outputs(q, k, v, trains, cleared, tensors, *pattern.settings()), pattern.mask
+    outputs, mask = _outputs(q, k, v, trains, cleared, tensors), pattern.mask
     out, lse, top, spans = _unpack(outputs, mask) if trains else (outputs[0], None, None, None)
     if not trains and mask is not None and is_surveyed(mask):
         spans = _spans(q, k, mask)
@@ -124,7 +123,7 @@ def attention_backward(
     if grad_out.stride(-1) != 1:  # every tile of keys reads it again, so one copy pays for wide loads
         grad_out = grad_out.contiguous()
     call, operands = Operands(q, k, v, pattern, spans), (q, k, v, grad_out)
-    statistics = Statistics(lse, top, _statistic(q, pattern), lse.shape[2])
+    statistics = Statistics(lse, top, _statistic(q), lse.shape[2])
     shared: tuple[Any, ...] = (*operands, *map(strides_of, operands), statistics, *call.shared)
 
     plan = call.plan("queries")

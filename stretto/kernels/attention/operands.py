@@ -71,8 +71,8 @@ class Operands:
 
     def plan(self, which: plans.Pass) -> plans.Plan:
         matrix = self.scoring.mask_query_stride is not None and self.scoring.mask_key_stride is not None
-        elaborate = self.positional or self.additive or matrix or self.pattern.seed is not None
-        return plans.plan(which, max(self.size, self.value_size), self.q.itemsize, elaborate, self.gpu)
+        elaborate = self.positional or self.additive or self.pattern.seed is not None
+        return plans.plan(which, max(self.size, self.value_size), self.q.itemsize, elaborate, matrix, self.gpu)
 
     def hopper_plan(self) -> plans.Plan | None:
         plan = plans.hopper_plan(self.size, self.value_size, self.q.itemsize, self.gpu)

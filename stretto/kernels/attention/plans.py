@@ -25,8 +25,8 @@ class Plan(NamedTuple):
 
 
 @functools.cache
-def plan(which: Pass, size: int, itemsize: int, elaborate: bool, gpu: runtime.Hardware) -> Plan:
-    """`elaborate` says that scores get a bias, a matrix for a mask, or dropout, which take registers."""
+def plan(which: Pass, size: int, itemsize: int, elaborate: bool, matrix: bool, gpu: runtime.Hardware) -> Plan:
+    """Two things take more registers: `elaborate` scores, with a bias or dropout, and a mask that is a `matrix`."""
     block, hopper = max(runtime.power_of_two(size), 16), gpu.capability == 90
     if itemsize == 4:  # exact fp32 products run on the ordinary cores, with both operands in registers
         tile = 32 if block <= 64 else 16
@@ -35,15 +35,15 @@ def plan(which: Pass, size: int, itemsize: int, elaborate: bool, gpu: runtime.Ha
         return Plan(64, 64, warps=4, stages=1) if block <= 64 else Plan(32, 32, warps=4, stages=1)
     if which == "forward":
         if block == 256:
-            return Plan(64, 32, warps=8, stages=2)
+            return Plan(64, 32, warps=4 if hopper else 8, stages=2, tma=hopper)
         if block == 128:
             return Plan(64, 64, warps=4, stages=3 if gpu.roomy else 2, tma=hopper)
-        return Plan(64, 64, warps=4, stages=3, registers=128 if hopper and not elaborate else None)
+        return Plan(64, 64, warps=4, stages=3, registers=128 if hopper and not (elaborate or matrix) else None)
     if block == 256:
         return Plan(32, 32, warps=8, stages=1)
     if block == 128 and not hopper:
         return Plan(64, 32, warps=8, stages=2)
-    step = 32 if elaborate and (which == "keys" or not hopper) else 64
+    step = 32 if matrix or (elaborate and (which == "keys" or not hopper)) else 64
     return Plan(64, step, warps=4, stages=2, tma=hopper and block >= 64)
 
 

@@ -12,7 +12,7 @@ from stretto.kernels.attention.scoring import SURVEY_TILE, load_mask, span_offse
 def survey_tile(SPANS, scoring, entry, head, first, own_rows, other_rows, OF_KEYS: tl.constexpr):
     """Store the extent of what some row of the tile sees, and the first run that is untouched in all its rows."""
     VECTOR: tl.constexpr = scoring.mask_query_stride is None or scoring.mask_key_stride is None
-    CHUNK: tl.constexpr = 512 if VECTOR else 128
+    CHUNK: tl.constexpr = 512 if VECTOR else 64
     own = first + tl.arange(0, SURVEY_TILE)[:, None]
     begin, inner_begin, inner_end, end = other_rows, other_rows, other_rows, 0
     for start in range(0, other_rows, CHUNK):
