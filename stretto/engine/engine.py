@@ -37,6 +37,7 @@ class Stats:
     total_pages: int = 0
     preemptions: int = 0
     reused_tokens: int = 0  # prompt tokens that were found in the cache
+    failed_steps: int = 0  # since the last one that succeeded
 
 
 class Engine:
@@ -116,6 +117,21 @@ class Engine:
             raise ValueError("submit and stream give one sequence. Use generate for n above 1")
         return self._generating.submit([prompt], resolved, numbered=False)[0]
 
+    def submit_all(self, prompts: Prompt | Sequence[Prompt], **options: Any) -> list[Generation]:
+        """Queue `n` generations for each prompt, in one flat list. None is queued unless every prompt is sound."""
+        batch, is_batch = split_inputs(prompts)
+        return self._generating.submit(batch, self._generating.resolve(options), is_batch)
+
+    def step(self) -> bool:
+        """Advance every request by a step, for callers that poll and never wait. False if there is none."""
+        return self._generating.loop.step()
+
+    def tokenize(self, prompts: Prompt | Sequence[Prompt]) -> Any:
+        """The checked token ids that `generate` makes of a prompt, or of each of a list."""
+        batch, is_batch = split_inputs(prompts)
+        tokens = self._generating.prompts.encode_all(batch, is_batch)
+        return tokens if is_batch else tokens[0]
+
     def stream(self, prompt: Prompt, **options: Any) -> Generation:
         """An iterator of pieces of text, which join to exactly the text that `generate` gives."""
         self._require("generate")
@@ -142,15 +158,22 @@ class Engine:
         return self._generating.prompts.encode_chat(messages, template_variables or {})
 
     def embed(
-        self, texts: Any, truncate: bool = False, *, per_token: bool = False, layers: Sequence[int] | None = None
+        self,
+        texts: Any,
+        truncate: bool = False,
+        *,
+        per_token: bool = False,
+        layers: Sequence[int] | None = None,
+        token_counts: list[int] | None = None,
     ) -> Any:
         """A float32 array with a row for each text, pooled as the checkpoint's files say, or else by the mean.
 
         `per_token` gives an array [tokens, width] for each text instead. `layers` takes these hidden states, side by
-        side, in place of the last: 0 is the embeddings and -1 the output.
+        side, in place of the last: 0 is the embeddings and -1 the output. Each text's length is appended to
+        `token_counts`.
         """
         batch, is_batch = split_inputs(texts)
-        results = self._encoding("embed").embed(batch, truncate, per_token, layers)
+        results = self._encoding("embed").embed(batch, truncate, per_token, layers, token_counts)
         return results if is_batch else results[0]
 
     def classify(self, inputs: Any, truncate: bool = False, *, top_k: int | None = None) -> Any:
@@ -189,10 +212,10 @@ class Engine:
     def stats(self) -> Stats:
         if self._generator is None:
             return Stats()
-        scheduler = self._generator.loop.scheduler
+        loop, scheduler = self._generator.loop, self._generator.loop.scheduler
         running, pool = len(scheduler.running), scheduler.pool
-        waiting = self._generator.loop.unfinished - running
-        return Stats(running, waiting, pool.free, pool.size, scheduler.preemptions, scheduler.reused_tokens)
+        counts = (scheduler.preemptions, scheduler.reused_tokens, loop.failed_steps)
+        return Stats(running, loop.unfinished - running, pool.free, pool.size, *counts)
 
     def close(self) -> None:
         """Fail the unfinished requests, and give back the cache, the graphs and the engine's own weights."""

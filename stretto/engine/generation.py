@@ -1,11 +1,12 @@
 """What a caller holds: a generation under way, and its result."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 from stretto.engine.loop import Loop
 from stretto.engine.requests import FinishReason, Output, Request
+from stretto.kernels.sampling import Result
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,19 @@ class Completion:
     logprobs: list[float] | None = None  # one for each of token_ids
     top_logprobs: list[dict[int, float]] | None = None  # the likeliest token ids at each step, best first
     score: float | None = None  # of a beam search: the sum of logprobs, divided by length ** length_penalty
+    eos_logprob: float | None = None  # of a closing end-of-sequence token, where logprobs were asked for
+    prompt_logprobs: list[float] | None = None  # one for each token of the prompt but the first
+    prompt_top_logprobs: list[dict[int, float]] | None = None
+
+
+class Update(NamedTuple):
+    """What a generation has gained since it was last polled."""
+
+    text: str
+    token_ids: list[int]
+    samples: list[Result]  # with `logprobs`: one a token, and then one for a closing end-of-sequence token
+    prompt_samples: list[Result]  # with `prompt_logprobs`: all of them, in the first update
+    finish_reason: FinishReason | None
 
 
 class Generation(Iterator[str]):
@@ -28,7 +42,7 @@ class Generation(Iterator[str]):
     def __init__(self, loop: Loop, request: Request, output: Output) -> None:
         self._loop, self._request, self._output = loop, request, output
         self._pieces = output.text.pieces if output.text else []
-        self._read = 0
+        self._read = self._polled = 0  # pieces and tokens that the caller has had
 
     @property
     def done(self) -> bool:
@@ -52,6 +66,37 @@ class Generation(Iterator[str]):
         """Run until there are this many new tokens, or the request ends."""
         self._loop.run_until(lambda: len(self._output.token_ids) >= tokens or self.done)
 
+    @property
+    def has_update(self) -> bool:
+        return self.done or self._polled < len(self._output.token_ids) or self._read < len(self._pieces)
+
+    def poll(self) -> Update | None:
+        """What is new. It neither steps the engine nor waits. Raises `GenerationError` if the request failed."""
+        if not self.has_update:
+            return None
+        request, output, start = self._request, self._output, self._polled
+        done = request.done  # read first: another thread may be adding to the rest
+        if request.error is not None:
+            raise request.error
+        pieces, token_ids = self._pieces[self._read :], output.token_ids[start:]
+        self._read, self._polled = self._read + len(pieces), start + len(token_ids)
+        return Update(
+            "".join(pieces),
+            token_ids,
+            output.samples[start : None if done else self._polled],
+            [] if start else request.prompt_samples,
+            output.finish_reason if done else None,
+        )
+
+    def listen(self, listener: Callable[[bool], None]) -> None:
+        """Have the stepping thread call `listener(False)` after each token, and `listener(True)` at the end.
+
+        It must return at once. A search's beams share one listener.
+        """
+        self._request.listener = listener
+        if self.done:
+            self._request.listener = None
+
     def result(self) -> Completion:
         """Run to the end. Raises `GenerationError` if the request failed."""
         request, output = self._request, self._output
@@ -59,15 +104,19 @@ class Generation(Iterator[str]):
         if request.error is not None:
             raise request.error
         assert output.finish_reason is not None
-        asked = request.options.logprobs is not None
+        asked, scored = request.options.logprobs is not None, request.options.prompt_logprobs is not None
+        samples, closing = output.samples[: len(output.token_ids)], output.samples[len(output.token_ids) :]
         return Completion(
             "".join(self._pieces),
             self.token_ids,
             output.finish_reason,
             len(request.source) or request.prompt_length,
-            logprobs=[sample.logprob for sample in output.samples] if asked else None,
-            top_logprobs=[sample.top_logprobs for sample in output.samples] if asked else None,
+            logprobs=[sample.logprob for sample in samples] if asked else None,
+            top_logprobs=[sample.top_logprobs for sample in samples] if asked else None,
             score=output.score,
+            eos_logprob=closing[0].logprob if closing else None,
+            prompt_logprobs=[sample.logprob for sample in request.prompt_samples] if scored else None,
+            prompt_top_logprobs=[sample.top_logprobs for sample in request.prompt_samples] if scored else None,
         )
 
     def close(self) -> None:

@@ -1,11 +1,13 @@
 """Turns prompts and options into requests, and hands them to the loop."""
 
+import functools
 import hashlib
 import secrets
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from stretto.engine.generation import Generation
+from stretto.engine.grammar import GrammarCompiler
 from stretto.engine.limits import Limits
 from stretto.engine.loop import Loop
 from stretto.engine.options import Options, check_number, read_generation_config, resolve_options
@@ -38,6 +40,8 @@ class Generator:
             raise ValueError(f"num_beams ({options.num_beams}) exceeds max_batch_size ({self.limits.batch_size})")
         if options.stop:
             require_tokenizer(self._tokenizer, "A stop string")
+        if options.prompt_logprobs is not None and self._start_token is not None:
+            raise ValueError("An encoder-decoder does not predict its prompt, so it has no prompt_logprobs")
         return options
 
     def submit(self, prompts: Sequence[Any], options: Options, numbered: bool) -> list[Generation]:
@@ -45,8 +49,8 @@ class Generator:
         seed = secrets.randbits(64) if options.seed is None else options.seed
         samples, outputs = (1, options.n) if options.num_beams > 1 else (options.n, 1)
         requests, tokenizer = [], self._tokenizer
-        for index, prompt in enumerate(prompts):
-            tokens = self.prompts.encode(prompt, f"Prompt {index}" if numbered else "The prompt")
+        grammar = self._grammars.compile(options.response_format) if options.response_format else None
+        for index, tokens in enumerate(self.prompts.encode_all(prompts, numbered)):
             source, tokens = ([], tokens) if self._start_token is None else (tokens, [self._start_token])
             limit = self._limit(len(tokens), len(source), options)
             for sample in range(samples):
@@ -63,12 +67,18 @@ class Generator:
                     source,
                     seed=int.from_bytes(hashlib.blake2b(key.encode(), digest_size=8).digest()),
                     eos_tokens=frozenset() if options.ignore_eos else self._eos_tokens,
+                    grammar=grammar and grammar.copy(),
                 )
-                if limit == len(tokens):
+                if limit == len(tokens) and not request.unscored:
                     request.finish("length")
                 requests.append(request)
         self.loop.submit(requests)
         return [Generation(self.loop, request, output) for request in requests for output in request.outputs]
+
+    @functools.cached_property
+    def _grammars(self) -> GrammarCompiler:
+        tokenizer = require_tokenizer(self._tokenizer, "response_format")
+        return GrammarCompiler(tokenizer, self._vocabulary, self._eos_tokens)
 
     def _limit(self, prompt_length: int, source_length: int, options: Options) -> int:
         """The most tokens that a sequence may reach: what was asked for, if the context and the whole cache allow."""

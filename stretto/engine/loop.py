@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from stretto.engine.beams import BeamSearch
 from stretto.engine.requests import Request
 from stretto.engine.runner import Runner, Step
-from stretto.engine.scheduler import Scheduler
+from stretto.engine.scheduler import Chunk, Scheduler
 from stretto.errors import GenerationError
 from stretto.kernels.sampling import FAILED, BeamResult, Result
 
@@ -27,6 +27,7 @@ class Loop:
         self._cancellations: deque[Request] = deque()
         self._turn = threading.Condition()
         self._busy = False
+        self.failed_steps = 0  # since the last one that succeeded
         self._pausing = 0  # threads that want the turn for something other than a step, and so come first
 
     @property
@@ -58,6 +59,12 @@ class Loop:
                 if mine:
                     self._step_or_recover(self.runner)
         self.cancel([])  # those that came during the last step
+
+    def step(self) -> bool:
+        with self._take_turn(unless=lambda: not self.unfinished, gives_way=True) as mine:
+            if mine:
+                self._step_or_recover(self.runner)
+        return mine
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
@@ -102,6 +109,7 @@ class Loop:
             self._step(runner)
         except BaseException as error:
             if isinstance(error, Exception):
+                self.failed_steps += 1
                 self._fail(list(self.scheduler.running or self._unfinished), f"A step failed: {error}", error)
             self._launched.clear()
             self._unfinished = {request: None for request in self._unfinished if not request.done}
@@ -116,10 +124,20 @@ class Loop:
         if self._arrivals:
             self._take_arrivals(runner)
         self._apply_cancellations()
+        if self.scheduler.running and all(request.grammar for request in self.scheduler.running):
+            self._await_masks(runner)
         if chunks := self.scheduler.schedule():
             self._launched.append(runner.launch(chunks))
         if len(self._launched) > (self.lag if chunks else 0):
             self._read(self._launched.popleft(), runner)
+
+    def _await_masks(self, runner: Runner) -> None:
+        """Where every request needs its last token first, running ahead would only split them over several steps."""
+        while self._launched:
+            self._read(self._launched.popleft(), runner)
+        for request in self.scheduler.running:
+            if request.grammar is not None:
+                request.grammar.mask.result()
 
     def _take_arrivals(self, runner: Runner) -> None:
         was_idle = not self._unfinished
@@ -138,17 +156,18 @@ class Loop:
                 self._drop(request)
 
     def _read(self, step: Step, runner: Runner) -> None:
-        results = step.results()
+        results, self.failed_steps = step.results(), 0
+        for chunk, top_logprobs, scores in step.prompt_scores:
+            if self.scheduler.running.get(chunk.request) is chunk.progress:
+                chunk.request.prompt_samples += [Result.unpack(words, top_logprobs) for words in scores.numpy()]
+                if (scores[:, 0] == FAILED).any():
+                    self._fail_on_logits(chunk, runner)
         for row, (chunk, token) in enumerate(zip(step.sampled, results[:, 0].tolist(), strict=True)):
             request, progress = chunk.request, chunk.progress
             if not chunk.samples or chunk.beam or self.scheduler.running.get(request) is not progress:
                 continue  # no token, a row that its first beam speaks for, or a request that has since left
             if token == FAILED:
-                cause = "the weights hold NaN, an activation overflowed, or the options ban every token"
-                self._fail(
-                    [request], f"The logits are not finite at position {chunk.end} in {runner.model.dtype}: {cause}"
-                )
-                self.scheduler.forget_prefixes()  # NaN spreads to earlier rows of a prefill, whose pages are published
+                self._fail_on_logits(chunk, runner)
             elif request.rows > 1:
                 progress.search = progress.search or BeamSearch(request.rows)
                 progress.search.accept(
@@ -160,6 +179,13 @@ class Loop:
                 request.accept(token, Result.unpack(results[row], min(count, runner.model.spec.vocabulary)))
             if request.done:
                 self._drop(request)
+
+    def _fail_on_logits(self, chunk: Chunk, runner: Runner) -> None:
+        cause = "the weights hold NaN, an activation overflowed, or the options ban every token"
+        self._fail(
+            [chunk.request], f"The logits are not finite at position {chunk.end} in {runner.model.dtype}: {cause}"
+        )
+        self.scheduler.forget_prefixes()  # NaN spreads to earlier rows of a prefill, whose pages are published
 
     def _fail(self, requests: list[Request], message: str, cause: Exception | None = None) -> None:
         for request in requests:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from stretto.engine.grammar import schema_of
 from stretto.errors import CheckpointError
 from stretto.kernels.sampling import MAX_BEAMS, MAX_TOP_LOGPROBS
 from stretto.models.checkpoint import read_json
@@ -48,6 +49,14 @@ _RANGES: dict[str, tuple[type, float, float]] = {
     "no_repeat_ngram_size": (int, 0, math.inf),
     "n": (int, 1, MAX_SAMPLES),
     "logprobs": (int, 0, MAX_TOP_LOGPROBS),
+    "prompt_logprobs": (int, 0, MAX_TOP_LOGPROBS),
+}
+# Options that could forbid what a grammar demands, or demand what it forbids, with the values that are off.
+_AGAINST_GRAMMARS: dict[str, object] = {
+    **dict.fromkeys(["min_new_tokens", "min_length", "no_repeat_ngram_size"], 0),
+    **dict.fromkeys(["forced_bos_token_id", "forced_eos_token_id"]),
+    "ignore_eos": False,
+    "num_beams": 1,
 }
 
 
@@ -71,6 +80,8 @@ class Options:
     seed: int | None = None
     n: int = 1
     logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    response_format: str | None = None  # as a JSON schema
     no_repeat_ngram_size: int = 0
     forced_bos_token_id: int | None = None  # follows a prompt of one token, such as a decoder's start
     forced_eos_token_id: int | None = None  # takes the last place that the length limit leaves
@@ -133,6 +144,11 @@ def resolve_options(config: Mapping[str, Any], given: Mapping[str, Any], vocabul
         defaults |= {"do_sample": True, "num_beams": 1}  # the caller asks for sampling
     elif given.get("temperature") == 0 or given.get("num_beams", 1) != 1:
         defaults["do_sample"] = False
+    if "response_format" in given and schema_of(given["response_format"]):
+        for name, off in _AGAINST_GRAMMARS.items():
+            if given.get(name, off) != off:
+                raise ValueError(f"response_format cannot be combined with {name}")
+            defaults.pop(name, None)
 
     values = {}
     for name, value in {**defaults, **given}.items():
@@ -164,6 +180,7 @@ def _check_beams(options: Options) -> None:
         "sampling": options.do_sample and options.temperature > 0,
         "stop": options.stop,
         "logprobs": options.logprobs is not None,
+        "prompt_logprobs": options.prompt_logprobs is not None,
         "presence_penalty": options.presence_penalty,
         "frequency_penalty": options.frequency_penalty,
     }
@@ -191,6 +208,8 @@ def _checked(name: str, value: Any, vocabulary: int) -> Any:
         return check_number(name, token, int, 0, vocabulary - 1)
     if name == "early_stopping" and value == "never":
         return value
+    if name == "response_format":
+        return schema_of(value)
     if name == "stop":
         stops = (value,) if isinstance(value, str) else value
         if not isinstance(stops, Sequence) or not all(isinstance(stop, str) and stop for stop in stops):

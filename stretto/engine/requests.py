@@ -1,8 +1,10 @@
 """One prompt being generated from: what it has produced, and how far the device has got with it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
+
+from stretto.engine.grammar import Grammar, GrammarError
 
 if TYPE_CHECKING:
     from stretto.engine.beams import BeamSearch
@@ -32,7 +34,7 @@ class Output:
 
     text: "TextStream | None" = None
     token_ids: list[int] = field(default_factory=list)
-    samples: list["Result"] = field(default_factory=list)  # kept only where logprobs were asked for
+    samples: list["Result"] = field(default_factory=list)  # where logprobs were asked for; with a closing EOS's
     score: float | None = None
     finish_reason: FinishReason | None = None
 
@@ -56,9 +58,12 @@ class Request:
     source: Sequence[int] = ()  # the encoder's input
     seed: int = 0
     eos_tokens: frozenset[int] = frozenset()
+    grammar: Grammar | None = None
 
     prompt_length: int = field(init=False)
     page_keys: list[bytes] = field(default_factory=list)
+    prompt_samples: list["Result"] = field(default_factory=list)  # for its second token and those after it
+    listener: Callable[[bool], None] | None = None  # told of each token, and with True of the end
     error: BaseException | None = None
     done: bool = False  # set last: another thread reads the outputs as soon as it sees this
 
@@ -69,22 +74,37 @@ class Request:
     def rows(self) -> int:
         return self.options.num_beams
 
+    @property
+    def unscored(self) -> range:
+        """The prompt's rows whose logits are still needed, each for the logprob of the token after it."""
+        return range(len(self.prompt_samples), 0 if self.options.prompt_logprobs is None else self.prompt_length - 1)
+
     def cached_tokens(self, length: int) -> int:
         """Cache slots for a sequence this long. From the prompt's last token on, each beam has its own."""
         fork = self.prompt_length - 1
         return fork + (length - fork) * self.rows
 
     def accept(self, token: int, sample: "Result | None" = None) -> None:
+        if len(self.tokens) == self.limit:  # it ran only for its prompt's logprobs
+            self.finish("length")
+            return
+        try:
+            complete = self.grammar is not None and self.grammar.push(token)
+        except GrammarError as error:
+            self.fail(error.with_traceback(None))
+            return
+        if sample is not None:
+            self.outputs[0].samples.append(sample)
         if token in self.eos_tokens:
             self.finish("length" if self.forced_token(len(self.tokens)) == token else "stop")
             return
         self.tokens.append(token)
-        if sample is not None:
-            self.outputs[0].samples.append(sample)
-        if self.outputs[0].push(token):
+        if self.outputs[0].push(token) or complete:
             self.finish("stop")
-        elif len(self.tokens) >= self.limit:
+        elif len(self.tokens) == self.limit:
             self.finish("length")
+        elif self.listener is not None:
+            self.listener(False)
 
     def forced_token(self, position: int) -> int | None:
         if position == self.limit - 1 and self.options.forced_eos_token_id is not None and not self.options.ignore_eos:
@@ -94,7 +114,14 @@ class Request:
     def finish(self, reason: FinishReason) -> None:
         for output in self.outputs:
             output.finish(output.finish_reason or reason)
-        self.done = True
+        self._end()
 
     def fail(self, error: BaseException) -> None:
-        self.error, self.done = error, True
+        self.error = error
+        self._end()
+
+    def _end(self) -> None:
+        self.done = True
+        listener, self.listener = self.listener, None
+        if listener is not None:
+            listener(True)

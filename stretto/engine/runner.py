@@ -2,7 +2,7 @@
 
 import bisect
 import itertools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -26,6 +26,7 @@ from stretto.models.cache import allocate_cache
 from stretto.models.transformer import Transformer
 
 SHORT_CONTEXT = 1024  # up to here a graph launches few attention programs, since more would find no keys
+SCORED_ROWS = 128  # of a prompt, whose logits exist at one time
 
 
 class Mailbox:
@@ -43,11 +44,18 @@ class Mailbox:
             self.arrived.synchronize()
 
 
+class PromptScores(NamedTuple):
+    chunk: Chunk
+    top_logprobs: int
+    results: Tensor  # on the host once the step's own results are
+
+
 class Step(NamedTuple):
     """A launched step. It must be read before two more are launched."""
 
     sampled: list[Chunk]  # one for each row of results
     mailbox: Mailbox
+    prompt_scores: Sequence[PromptScores]
 
     def results(self) -> NDArray[np.int32]:
         self.mailbox.wait()
@@ -71,21 +79,28 @@ class Runner:
 
     def launch(self, chunks: Sequence[Chunk]) -> Step:
         chunks = sorted(chunks, key=lambda chunk: chunk.end - chunk.start > 1)
-        shape, mailbox = self._shape(chunks), next(self._mailboxes)
+        scoring = any(chunk.start < chunk.request.prompt_length and chunk.request.unscored for chunk in chunks)
+        graphed = self.graphs.enabled and chunks[-1].end - chunks[-1].start == 1 and not scoring
+        shape, mailbox = self._shape(chunks, graphed), next(self._mailboxes)
+        prompt_scores: list[PromptScores] = []
         with on_default_stream(self.device):
             if self.model.encoder is not None:
                 self._read_sources([chunk for chunk in chunks if chunk.start == chunk.beam == 0])
-            replay = self._replay_of(shape) if self.graphs.enabled and shape.decoding == shape.sequences else None
+            replay = self._replay_of(shape) if graphed else None
             words = inputs.pack(chunks, shape, self._sampler, self.limits)
+            self._sampler.upload_masks()
             mailbox.input_words[: len(words)] = words
             self._words[: len(words)].copy_(mailbox.inputs[: len(words)], non_blocking=True)
-            results = replay() if replay else self._forward(shape, overlap=False)
+            if replay:
+                results = replay()
+            else:
+                score = (lambda x: prompt_scores.extend(self._score_prompts(chunks, x))) if scoring else None
+                results = self._forward(shape, overlap=False, read_states=score)
             mailbox.results[: shape.samples].copy_(results, non_blocking=True)
             if mailbox.arrived is not None:
                 mailbox.arrived.record()
-        return Step(
-            chunks if shape.samples == shape.sequences else [chunk for chunk in chunks if chunk.samples], mailbox
-        )
+        sampled = chunks if shape.samples == shape.sequences else [chunk for chunk in chunks if chunk.samples]
+        return Step(sampled, mailbox, prompt_scores)
 
     def warm_up(self) -> None:
         """Run filler through each kind of step. The references compile nothing, so they need none."""
@@ -109,15 +124,28 @@ class Runner:
         self.graphs.synchronize()
         del self.graphs, self.cache, self._sampler, self.model
 
-    def _shape(self, chunks: Sequence[Chunk]) -> Shape:
+    def _shape(self, chunks: Sequence[Chunk], graphed: bool) -> Shape:
         counts, context = [chunk.end - chunk.start for chunk in chunks], max(chunk.end for chunk in chunks)
         histories = any(chunk.request.options.needs_history for chunk in chunks)
-        if self.graphs.enabled and counts[-1] == 1:
+        if graphed:
             rows = self._row_buckets[bisect.bisect_left(self._row_buckets, len(chunks))]
             context = self._context_buckets[bisect.bisect_left(self._context_buckets, context)]
             return Shape(rows, rows, rows, rows, 1, context, histories)
         samples = sum(chunk.samples for chunk in chunks)
         return Shape(sum(counts), len(chunks), counts.count(1), samples, max(counts), context, histories)
+
+    def _score_prompts(self, chunks: Sequence[Chunk], states: Tensor) -> Iterator[PromptScores]:
+        for chunk, own in zip(chunks, states.split([chunk.end - chunk.start for chunk in chunks]), strict=True):
+            request, unscored = chunk.request, chunk.request.unscored
+            count, last = (
+                min(request.options.prompt_logprobs or 0, self.model.spec.vocabulary),
+                min(chunk.end, unscored.stop),
+            )
+            for start in range(max(chunk.start, unscored.start), last, SCORED_ROWS):
+                end = min(start + SCORED_ROWS, last)
+                rows, tokens = own[start - chunk.start : end - chunk.start], request.tokens[start + 1 : end + 1]
+                results = self._sampler.score(self.model.logits(rows), tokens, count)
+                yield PromptScores(chunk, count, results.to("cpu", non_blocking=True))
 
     def _read_sources(self, newcomers: Sequence[Chunk]) -> None:
         slots = []
@@ -148,7 +176,7 @@ class Runner:
         self._forward(shape, overlap)
 
     @torch.inference_mode()
-    def _forward(self, shape: Shape, overlap: bool) -> Tensor:
+    def _forward(self, shape: Shape, overlap: bool, read_states: Callable[[Tensor], None] | None = None) -> Tensor:
         """The model's own forward, and sampling, on whatever the device buffer holds."""
         model, fields = self.model, inputs.view(self._words, shape)
         histories = self._sampler.histories if shape.histories else None
@@ -163,6 +191,8 @@ class Runner:
         batch = Batch(fields.positions, queries, shape.longest_chunk, paging, source, overlap=overlap)
         with torch.autocast(self.device.type, enabled=False):  # the caller's thread may have it on
             x = model.body(self._buffer.index_select(0, fields.token_sources), model.token_table, batch, self.cache)
+            if read_states is not None:
+                read_states(x)
             if shape.samples == 0:
                 return self._buffer.new_empty(0, RESULT_WORDS)
             if shape.samples < shape.tokens:

@@ -2,15 +2,16 @@
 
 import functools
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from stretto.engine.requests import Progress, Request
 from stretto.engine.scheduler import Chunk
 from stretto.engine.transfer import upload
-from stretto.kernels.sampling import Histories, SamplerState, Settings
+from stretto.kernels.sampling import Histories, SamplerState, Settings, mask_words, sample
 
 FILLER = Settings(seat=-1).pack()
 GREEDY_BELOW = 1e-10  # a lower temperature moves no fp32 logit, and the kernels divide by it
@@ -22,7 +23,12 @@ class Sampler:
         is_eos = torch.zeros(vocabulary, dtype=torch.bool, device=self._device)
         is_eos[[token for token in eos_tokens if 0 <= token < vocabulary]] = True
         counts = torch.empty(len(last_tokens), vocabulary, dtype=torch.int32, device=self._device)
-        self.state = SamplerState(last_tokens, counts, torch.empty_like(counts, dtype=torch.float32), is_eos)
+        bias, allowed = (
+            torch.empty_like(counts, dtype=torch.float32),
+            counts.new_empty(len(counts), mask_words(vocabulary)),
+        )
+        self.state = SamplerState(last_tokens, counts, bias, allowed, is_eos)
+        self._new_masks: dict[int, bytes] = {}
         self._seated: dict[int, tuple[Progress, tuple[int, ...]]] = {}
 
     @functools.cached_property
@@ -40,8 +46,24 @@ class Sampler:
         if holder is not chunk.progress:
             words = self._seat(request, seat, chunk.beam).pack()[3:]  # those that stay the same from step to step
             self._seated[seat] = chunk.progress, words
+        if request.grammar is not None:
+            self._new_masks[seat] = request.grammar.mask.result()
         forced = request.forced_token(chunk.end)
         return seat, chunk.end - request.prompt_length, -1 if forced is None else forced, *words
+
+    def upload_masks(self) -> None:
+        """Send, in one copy, the grammars' masks for the rows whose settings have been taken."""
+        if self._new_masks:
+            masks, self._new_masks, allowed = self._new_masks, {}, self.state.allowed
+            words = np.stack([np.frombuffer(mask, np.int32, allowed.shape[1]) for mask in masks.values()])
+            seats = upload(list(masks), torch.int64, self._device)
+            allowed.index_copy_(0, seats, upload(words, torch.int32, self._device))
+
+    def score(self, logits: Tensor, tokens: Sequence[int], top_logprobs: int) -> Tensor:
+        """The `Result`s that sampling would give had it drawn these tokens. No seat changes."""
+        rows = [Settings(seat=0, forced=token, top_logprobs=top_logprobs).pack() for token in tokens]
+        spare = self.state._replace(last_tokens=torch.empty_like(self.state.last_tokens))
+        return sample(logits, upload(rows, torch.int32, self._device), spare)
 
     def _seat(self, request: Request, seat: int, beam: int) -> Settings:
         options, vocabulary = request.options, len(self.state.is_eos)
@@ -63,6 +85,7 @@ class Sampler:
             beams=options.num_beams if options.num_beams > 1 else 0,
             beam=beam,
             ends_on_eos=not options.ignore_eos,
+            masked=request.grammar is not None,
             temperature=options.temperature if samples else 0.0,
             top_p=options.top_p,
             min_p=options.min_p,

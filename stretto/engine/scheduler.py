@@ -55,7 +55,11 @@ class Scheduler:
         chunks: list[Chunk] = []
         budget = self.limits.step_tokens
         for request, progress in list(self.running.items()):
-            if budget > 0 and progress.length < request.limit and self._make_room(request, progress):
+            if progress.length >= request.limit and progress.computed >= request.prompt_length:
+                continue  # its last token is in flight
+            if request.grammar and (progress.length > len(request.tokens) or not request.grammar.mask.done()):
+                continue  # its mask depends on a token in flight. It sits out, so that no other request waits
+            if budget > 0 and self._make_room(request, progress):
                 budget -= self._advance(request, progress, budget, chunks)
         while budget > 0 and self.waiting and self._admit(request := next(iter(self.waiting))):
             budget -= len(request.source) + self._advance(request, self.running[request], budget, chunks)
@@ -96,7 +100,7 @@ class Scheduler:
             return False
         length, page_size = len(request.tokens), self.limits.page_size
         # The last token is always computed, for its logits. Keys that depend on a source are never shared.
-        reusable = 0 if request.source else (length - 1) // page_size
+        reusable = 0 if request.source or request.unscored else (length - 1) // page_size
         extend_page_keys(request.page_keys, request.tokens, reusable, page_size)
         shared = self.pool.find(request.page_keys[:reusable])
         needed, for_source = map(self.limits.pages_for, (request.cached_tokens(length), len(request.source)))

@@ -1,11 +1,21 @@
 import math
 
+import numpy as np
 import pytest
 import scipy.stats
 import torch
 from transformers.generation import logits_process
 
-from stretto.kernels.sampling import BeamResult, Histories, Result, SamplerState, Settings, reference, sample
+from stretto.kernels.sampling import (
+    BeamResult,
+    Histories,
+    Result,
+    SamplerState,
+    Settings,
+    mask_words,
+    reference,
+    sample,
+)
 from tests.conftest import backend
 from tests.kernels.compiler import GPUS, compile_launches
 from tests.kernels.levels import Maker, check_compiled, copied, guarded_outputs
@@ -20,6 +30,8 @@ CASES = {
     "min-p": dict(temperature=1.2, min_p=0.2),
     "all-filters": dict(temperature=2.0, top_k=12, top_p=0.7, min_p=0.05),
     "penalties": dict(temperature=0.5, adjusted=1, repetition_penalty=1.7, presence_penalty=0.4, frequency_penalty=0.3),
+    "masked": dict(masked=1),
+    "masked-and-filtered": dict(masked=1, temperature=2.0, top_k=25, top_p=0.8),
     "no-eos-yet": dict(min_draws=1000),
 }
 
@@ -29,7 +41,8 @@ def make_state(seats, vocabulary, device):
     bias = torch.randn(vocabulary, device=device)
     is_eos = torch.arange(vocabulary, device=device) % 2 == 1
     last_tokens = torch.full((seats,), 3, dtype=torch.int32, device=device)
-    return SamplerState(last_tokens, counts.repeat(seats, 1), bias.repeat(seats, 1), is_eos)
+    allowed = torch.randint(-(2**31), 2**31, (1, mask_words(vocabulary)), dtype=torch.int32, device=device)
+    return SamplerState(last_tokens, *(x.repeat(seats, 1) for x in (counts, bias, allowed)), is_eos)
 
 
 def pack(rows, device):
@@ -58,6 +71,9 @@ def expected_distribution(logits, settings, state):
         scores = scores - generated * settings.frequency_penalty - (generated > 0) * settings.presence_penalty
     if settings.min_draws:
         scores = scores.masked_fill(state.is_eos, -math.inf)
+    if settings.masked:
+        allowed = np.unpackbits(state.allowed[0].numpy().view(np.uint8), count=len(logits), bitorder="little")
+        scores = scores.masked_fill(torch.from_numpy(allowed) == 0, -math.inf)
     for warper in (
         logits_process.TemperatureLogitsWarper(settings.temperature or 1e-9),
         logits_process.TopKLogitsWarper(settings.top_k or len(logits)),
@@ -165,6 +181,15 @@ def test_non_finite_logits_fail_their_row_alone(options, either_backend):
     assert state.last_tokens.tolist() == [0, 0, 0, tokens[3]]
 
 
+def test_each_seat_has_its_own_mask(either_backend):
+    state, only = make_state(5, 2100, either_backend), [0, 31, 2048, 2099]
+    state.allowed.zero_()
+    for seat, token in enumerate(only):
+        state.allowed[seat, token // 32] = int(np.uint32(1 << token % 32).view(np.int32))
+    results = draw(torch.randn(5, 2100, device=either_backend), seeded(5, masked=1, temperature=1.0)[::-1], state)
+    assert [result.token for result in results] == [-1, *only[::-1]]
+
+
 def test_a_seed_holds_whatever_the_batch_mates_are(device):
     logits, own = torch.randn(3, 500, device=device), Settings(1, draw=4, seed_low=9, temperature=1.0, top_p=0.9)
     (alone,) = draw(logits[1:2], [own._replace(seat=0)])
@@ -173,7 +198,7 @@ def test_a_seed_holds_whatever_the_batch_mates_are(device):
 
 def test_a_filler_row_changes_no_state(device):
     state = make_state(3, 40, device)
-    inner = SamplerState(*(x[1:] for x in state[:3]), state.is_eos)  # seat -1 would be the first row of `state`
+    inner = SamplerState(*(x[1:] for x in state[:-1]), state.is_eos)  # seat -1 would be the first row of `state`
     before = copied(state)
     draw(torch.randn(1, 40, device=device), [Settings(-1)], inner)
     assert all(map(torch.equal, state, before))

@@ -47,7 +47,14 @@ class Encoder:
         self._lowercase = bool(own.get("do_lower_case"))
         self._texts = TextReader(tokenizer, model.spec.vocabulary, spec.token_types, int(limit))
 
-    def embed(self, inputs: Sequence[Any], truncate: bool, per_token: bool, layers: Sequence[int] | None) -> Any:
+    def embed(
+        self,
+        inputs: Sequence[Any],
+        truncate: bool,
+        per_token: bool,
+        layers: Sequence[int] | None,
+        token_counts: list[int] | None,
+    ) -> Any:
         """One array with a row for each input or, `per_token`, a list with an array for each."""
         stack, pooling = self._model.reader, self._pooling
         if layers is not None:
@@ -63,10 +70,16 @@ class Encoder:
             states = stack.output(rows.states) if layers is None else rows.states
             return states if per_token else pooling(states, rows.batch)
 
+        def items() -> Iterator[Item]:
+            for item in self._items(inputs, truncate):
+                if token_counts is not None:
+                    token_counts.append(item.length)
+                yield item
+
         if per_token:
-            return list(self._each(self._items(inputs, truncate), reduce, lambda item: item.length, layers))
+            return list(self._each(items(), reduce, lambda item: item.length, layers))
         embeddings = np.empty((len(inputs), stack.spec.width * len(layers or [0]) * len(pooling.modes)), np.float32)
-        for index, embedding in enumerate(self._each(self._items(inputs, truncate), reduce, lambda item: 1, layers)):
+        for index, embedding in enumerate(self._each(items(), reduce, lambda item: 1, layers)):
             embeddings[index] = embedding
         return embeddings
 

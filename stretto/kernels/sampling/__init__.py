@@ -9,6 +9,7 @@ from stretto.kernels.sampling.records import (
     Result,
     SamplerState,
     Settings,
+    mask_words,
 )
 
 __all__ = [
@@ -21,5 +22,6 @@ __all__ = [
     "Result",
     "SamplerState",
     "Settings",
+    "mask_words",
     "sample",
 ]

@@ -12,7 +12,7 @@ from stretto.kernels.sampling import records, reference
 
 (
     SEAT, DRAW, FORCED, SEED_LOW, SEED_HIGH, TOP_K, LOGPROB_COUNT, MIN_DRAWS, ADJUSTED,
-    PROMPT_LENGTH, NGRAM, BEAMS, BEAM, ENDS_ON_EOS,
+    PROMPT_LENGTH, NGRAM, BEAMS, BEAM, ENDS_ON_EOS, MASKED,
     TEMPERATURE, TOP_P, MIN_P, REPETITION_PENALTY, PRESENCE_PENALTY, FREQUENCY_PENALTY, SETTINGS_WORDS,
 ) = map(tl.constexpr, range(len(records.Settings._fields) + 1))  # fmt: skip
 TOP_TOKENS, TOP_LOGPROBS, RESULT_WORDS, FAILED = map(
@@ -95,7 +95,7 @@ def load_normalizer(SUMMARIES, chunks, CHUNKS: tl.constexpr):
 
 @triton.jit(do_not_specialize=["SETTINGS"])
 def score_kernel(
-    LOGITS, SETTINGS, COUNTS, BIAS, IS_EOS, MARKS, SCORES, NOISY, SUMMARIES, row_stride, column_stride,
+    LOGITS, SETTINGS, COUNTS, BIAS, IS_EOS, MARKS, ALLOWED, SCORES, NOISY, SUMMARIES, row_stride, column_stride,
     VOCABULARY: tl.constexpr, CHUNK: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     start_next_kernel(OVERLAP)
@@ -112,6 +112,10 @@ def score_kernel(
 
     logits = tl.load(LOGITS + row * row_stride + token * column_stride, live, -INF)
     scores = adjust(logits, token, SETTINGS, COUNTS, BIAS, IS_EOS, MARKS, VOCABULARY)
+    if tl.load(SETTINGS + MASKED) != 0:
+        own = tl.load(SETTINGS + SEAT).to(tl.int64) * ((VOCABULARY + 31) // 32)
+        words = tl.load(ALLOWED + own + (token >> 5), live, 0)
+        scores = tl.where((words >> (token & 31).to(tl.int32)) & 1 != 0, scores, -INF)
     noisy = scores + noise
 
     SUMMARIES += row * SUMMARY_WORDS * chunks + chunk

@@ -27,8 +27,9 @@ def sample(logits: Tensor, settings: Tensor, state: SamplerState, histories: His
     if histories is not None:
         runtime.launch(mark_kernel, (rows,), settings, tokens, marks, context, TILE=512, **options)
     runtime.launch(
-        score_kernel, (rows, chunks), *scoring, scores, noisy, summaries, *logits.stride(), CHUNK=CHUNK, **options
-    )
+        score_kernel, (rows, chunks),
+        *scoring, state.allowed, scores, noisy, summaries, *logits.stride(), CHUNK=CHUNK, **options,
+    )  # fmt: skip
     runtime.launch(
         pick_kernel, (rows,),
         logits, settings, state.counts, state.last_tokens, tokens, scores, noisy, summaries, results,

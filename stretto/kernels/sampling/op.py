@@ -4,7 +4,7 @@ from torch import Tensor
 from stretto.kernels import backend
 from stretto.kernels.checks import expect
 from stretto.kernels.sampling import reference
-from stretto.kernels.sampling.records import Histories, SamplerState, Settings
+from stretto.kernels.sampling.records import Histories, SamplerState, Settings, mask_words
 
 if backend.HAS_TRITON:
     from stretto.kernels.sampling import launch
@@ -25,6 +25,7 @@ def sample(
     expect("last_tokens", state.last_tokens, (seats,), torch.int32)
     expect("counts", state.counts, (seats, vocabulary), torch.int32)
     expect("bias", state.bias, (seats, vocabulary), torch.float32)
+    expect("allowed", state.allowed, (seats, mask_words(vocabulary)), torch.int32)
     expect("is_eos", state.is_eos, (vocabulary,), torch.bool)
     if histories is not None:
         expect("tokens", histories.tokens, (seats, None), torch.int32)

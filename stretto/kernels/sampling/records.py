@@ -14,7 +14,11 @@ FAILED = -1  # the token of a row whose logits hold NaN or +inf, or allow no tok
 
 # A result row: the token, its logprob, the likeliest tokens, and their logprobs.
 TOP_TOKENS, TOP_LOGPROBS, RESULT_WORDS = 2, 2 + MAX_TOP_LOGPROBS, 2 + 2 * MAX_TOP_LOGPROBS
-_SETTINGS, _BEAM_RESULT = struct.Struct("14i6f"), struct.Struct("ifiifi")
+_SETTINGS, _BEAM_RESULT = struct.Struct("15i6f"), struct.Struct("ifiifi")
+
+
+def mask_words(vocabulary: int) -> int:
+    return -(-vocabulary // 32)
 
 
 class Settings(NamedTuple):
@@ -34,6 +38,7 @@ class Settings(NamedTuple):
     beams: int = 0  # how many consecutive rows this row's search has; 0 for none; needs `Histories`
     beam: int = 0  # this row's place among them
     ends_on_eos: int = 1  # whether such a token ends a beam
+    masked: int = 0  # whether only the seat's allowed tokens may be chosen; not for beams
     temperature: float = 0.0  # 0 is greedy
     top_p: float = 1.0
     min_p: float = 0.0
@@ -55,6 +60,7 @@ class SamplerState(NamedTuple):
     last_tokens: Tensor  # int32 [seats]; always a valid id, so that the next step may embed it unseen
     counts: Tensor  # int32 [seats, vocabulary]: twice the times generated, plus one if in the prompt
     bias: Tensor  # fp32 [seats, vocabulary]
+    allowed: Tensor  # int32 [seats, mask_words(vocabulary)]: token t is bit t % 32 of word t // 32
     is_eos: Tensor  # bool [vocabulary]
 
 

@@ -32,6 +32,9 @@ def sample(logits: Tensor, settings: Tensor, state: SamplerState, histories: His
         if own.seat < 0 or own.beams:
             continue
         scores, logprobs = _adjust(row, own, state, histories), row.log_softmax(0)
+        if own.masked:
+            bits = state.allowed[own.seat, :, None] >> torch.arange(32, dtype=torch.int32, device=row.device) & 1
+            scores = scores.masked_fill(bits.flatten()[: len(row)] == 0, -math.inf)
         token = _choose(scores, own)
         if not (math.isfinite(scores[token]) and math.isfinite(logprobs[token])):
             result[0], state.last_tokens[own.seat] = FAILED, 0
