@@ -63,9 +63,9 @@ class PromptEncoder:
         self._advice += "" if is_source else ", of which at least one must be left to generate"
 
     def encode_all(self, prompts: Sequence[Any], numbered: bool) -> list[list[int]]:
-        return [self._encode(x, f"Prompt {index}" if numbered else "The prompt") for index, x in enumerate(prompts)]
+        return [self.encode(x, f"Prompt {index}" if numbered else "The prompt") for index, x in enumerate(prompts)]
 
-    def _encode(self, prompt: Any, name: str) -> list[int]:
+    def encode(self, prompt: Any, name: str) -> list[int]:
         prompt = _as_list(prompt)
         if not isinstance(prompt, str | list | tuple | range):
             raise TypeError(f"{name} must be a string or a list of token ids, not {type(prompt).__name__}")
