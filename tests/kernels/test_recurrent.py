@@ -173,9 +173,9 @@ def train_in_tf32():
 
 def test_compiles_to_rounded_tf32_where_the_rnn_switch_allows_it():
     kernels = compile_launches(90, train_in_tf32)
-    assert {kernel.name for kernel in kernels} == {"matmul_kernel", "forward_kernel", "backward_kernel"}
+    assert len({kernel.name for kernel in kernels}) == 4
     for kernel in kernels:
-        assert re.search(r"mma\S*tf32", kernel.ptx)
+        assert kernel.name == "round_kernel" or re.search(r"mma\S*tf32", kernel.ptx)
         assert "cvt.rna.tf32" in kernel.ptx
         assert "tanh.approx" not in kernel.ptx
         assert kernel.shared <= GPUS[90].shared_memory
@@ -234,6 +234,16 @@ def test_the_product_at_the_rnn_switchs_precision(shape, device, monkeypatch):
     monkeypatch.setattr(torch, "mm", None)
     with guarded_outputs():
         assert_as_accurate(recurrent_matmul(a, b), stock, a.double() @ b.double())
+
+
+@pytest.mark.parametrize("shape", [(129, 33, 130), (20, 1100, 3)], ids=str)
+def test_the_tf32_product_of_small_integers_is_exact(shape, device, monkeypatch):
+    make = Maker(torch.float32, device)
+    a, b = (make(*size, scale=4, layout="sliced").round_() for size in (shape[:2], shape[1:]))
+    monkeypatch.setattr(torch.backends.cudnn.rnn, "fp32_precision", "tf32")
+    monkeypatch.setattr(torch, "mm", None)
+    with guarded_outputs():
+        assert torch.equal(recurrent_matmul(a, b).double(), a.double() @ b.double())
 
 
 @pytest.mark.parametrize(

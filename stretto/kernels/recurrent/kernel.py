@@ -265,7 +265,11 @@ def backward_kernel(
     dc = dh if DC is None else tl.load(DC + state, has_state, 0.0)
     zero = tl.full((ROWS, UNITS), 0, tl.float32)
     zeros = (zero,) if SLOTS == 1 else (zero, zero, zero, zero)
-    sums = zeros if PEEPHOLE is None else (zero, zero, zero, zero, zero, zero, zero)
+    # A sum over thousands of steps would be the largest error in full fp32.
+    total = tl.full((ROWS, UNITS), 0, tl.float64 if PRECISION == "ieee" else tl.float32)
+    sums = ()
+    for _ in tl.static_range(SLOTS + len(peephole)):
+        sums += (total,)
 
     DY += (direction * HIDDEN + unit).to(tl.int64) * dy_column_stride
     row, exists, live, inherits = _locate(STARTS, RESET, steps - 1 - first_tick, clock)

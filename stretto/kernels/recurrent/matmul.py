@@ -12,9 +12,10 @@ from torch import Tensor
 
 from stretto.kernels import runtime
 from stretto.kernels.autograd import first_order, needs_gradient
-from stretto.kernels.recurrent.matmul_kernel import matmul_kernel
+from stretto.kernels.recurrent.matmul_kernel import matmul_kernel, round_kernel
 
 LEAST_SLICES = 16  # in a split of the depth
+ROUNDED_BLOCK = 32
 
 
 def rnn_precision(dtype: torch.dtype) -> str:
@@ -22,11 +23,20 @@ def rnn_precision(dtype: torch.dtype) -> str:
     return "ieee" if dtype == torch.float32 and cudnn.rnn.fp32_precision != "tf32" else "tf32"
 
 
+def _rounded(b: Tensor) -> Tensor:
+    depth, width = b.shape
+    transposed = b.new_empty((width, depth))
+    tiles = runtime.ceil_div(depth, ROUNDED_BLOCK) * runtime.ceil_div(width, ROUNDED_BLOCK)
+    runtime.launch(round_kernel, (tiles,), b, transposed, depth, width, *b.stride(), BLOCK=ROUNDED_BLOCK)
+    return transposed.T
+
+
 @runtime.register(lambda a, b: a.new_empty((a.shape[0], b.shape[1])))
 def recurrent_matmul(a: Tensor, b: Tensor) -> Tensor:
     precision = rnn_precision(a.dtype)
     if precision == runtime.dot_precision(a.dtype) or not (a.numel() and b.numel()):
         return torch.mm(a, b)
+    b = _rounded(b) if precision == "tf32" else b
     (height, depth), width = a.shape, b.shape[1]
     block, columns, warps = (128, 32, 8) if precision == "tf32" else (64, 16, 4)
     tiles, slices = runtime.ceil_div(height, block) * runtime.ceil_div(width, block), runtime.ceil_div(depth, columns)

@@ -27,7 +27,7 @@ def store_tiles(FIRST, tiles, mask, COUNT: tl.constexpr, STRIDE: tl.constexpr):
 
 @triton.jit
 def add_tiles(totals, tiles):
-    """Add `tiles`, in fp32, to as many of `totals`."""
+    """Add `tiles` to as many of `totals`, which are fp32 or wider."""
     sums = ()
     for index in tl.static_range(len(totals)):
         sums += (totals[index] + tiles[index].to(tl.float32) if index < len(tiles) else totals[index],)
