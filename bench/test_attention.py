@@ -12,7 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 from bench.harness import DEVICE, eager, graphed
-from bench.passes import check_agreement, compiled, leaf, race_passes
+from bench.passes import HALF, check_agreement, compiled, leaf, race_passes
 from bench.report import OURS
 from stretto.kernels.attention import plans
 from stretto.nn.attention import scaled_dot_product_attention
@@ -77,9 +77,9 @@ def flops(shape, scores_a_head, backward):
     return 2 * shape[1] * shape[3] * float(scores_a_head) * (7 if backward else 2)
 
 
-def dense(shape, causal, key_heads=None):
+def dense(shape, causal, key_heads=None, dtype=HALF):
     batch, heads, length, size = shape
-    inputs = [leaf(*shape), *(leaf(batch, key_heads or heads, length, size) for _ in "kv")]
+    inputs = [leaf(*shape, dtype=dtype), *(leaf(batch, key_heads or heads, length, size, dtype=dtype) for _ in "kv")]
     options = dict(is_causal=causal, enable_gqa=key_heads is not None)
     functions = {OURS: functools.partial(scaled_dot_product_attention, **options)}
     functions |= peers(lambda *operands: F.scaled_dot_product_attention(*operands, **options), inputs)
@@ -102,6 +102,13 @@ def test_attention(case, backward, benchmark):
 @passes
 def test_grouped_heads(backward, benchmark):
     run(benchmark, *dense((2, 32, 4096, 128), True, key_heads=8), backward)
+
+
+@passes
+def test_float32(backward, benchmark):
+    functions, inputs, _ = dense((8, 12, 512, 64), False, dtype=torch.float32)
+    check_agreement(functions, inputs, backward)
+    race_passes(benchmark, functions, inputs, backward, timer=device_time)
 
 
 @pytest.mark.quick

@@ -168,6 +168,14 @@ def test_heads_split_from_a_projection_merge_back_with_no_copy(order, device):
     assert all(x.movedim((0, 1, 2, 3), order).is_contiguous() for x in (out, joint, whole, *parts))
 
 
+def test_a_packed_projection_gets_one_gradient(device):
+    (qkv,) = leaves(device, (9, 4, 8))
+    extents = Extents(*torch.tensor([[0, 5], [4, 3]], dtype=torch.int32, device=device))
+    pattern = Pattern(None, None, None, *extents[:2], *extents, scale=0.5, longest=4, longest_keys=4)
+    apart = results(lambda x: attention(*x.split((2, 1, 1), 1), extents, extents, 4, scale=0.5), qkv)
+    torch.testing.assert_close(results(lambda x: attend_joint(x, 2, pattern), qkv), apart)
+
+
 def test_autocast_casts_as_torch_does(device):
     inputs = leaves(device, (2, 5, 8), (2, 7, 8), (2, 7, 8), (5, 7))
     exact = results(F.scaled_dot_product_attention, *(x.detach().double().requires_grad_() for x in inputs))

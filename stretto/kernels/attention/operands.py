@@ -59,10 +59,8 @@ class Operands:
         if pattern.query_starts is not None:
             self.sequences = pattern.query_starts.shape[0]
             self.longest, self.longest_keys = pattern.longest, pattern.longest_keys
-        self.additive, self.positional = (
-            is_additive(pattern.mask),
-            pattern.slopes is not None or pattern.table is not None,
-        )
+        self.additive = is_additive(pattern.mask)
+        self.positional = pattern.slopes is not None or pattern.table is not None
         self.scoring = self._scoring(spans)
         self.shared = (
             *map(runtime.dense, (pattern.query_starts, pattern.query_lengths, pattern.key_starts, pattern.key_lengths)),
