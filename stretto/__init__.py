@@ -1,9 +1,10 @@
 """Sequence models on hand-written Triton kernels, with a KV-cached generation engine."""
 
+from stretto import data
 from stretto.engine import Completion, Engine, Generation, Prediction, Ranked, Tag
 from stretto.errors import CheckpointError, GenerationError, InputError
 from stretto.kernels.backend import record_paths
-from stretto.models import load
+from stretto.models import create, load
 
 __version__ = "0.1.0"
 __all__ = [
@@ -16,6 +17,8 @@ __all__ = [
     "Prediction",
     "Ranked",
     "Tag",
+    "create",
+    "data",
     "load",
     "record_paths",
 ]

@@ -65,6 +65,7 @@ ENCODER_DECODERS = {
     "t5": _T5,
     "flan-t5": _T5 | dict(feed_forward_proj="gated-gelu", tie_word_embeddings=False, num_decoder_layers=1),
     "bart": _BART,
+    "marian": _BART | dict(model_type="marian", activation_function="relu", pad_token_id=1, decoder_start_token_id=2),
 }
 
 _BERT = dict(
@@ -89,7 +90,7 @@ ENCODERS = {
     "vit-body": _VIT | dict(auto="", qkv_bias=False),
     "vit-classes": _VIT | _LABELS | dict(auto="ForImageClassification"),
 }
-_EVERY_VARIANT = VARIANTS | ENCODERS | {name: x | dict(auto="ForSeq2SeqLM") for name, x in ENCODER_DECODERS.items()}
+EVERY_VARIANT = VARIANTS | ENCODERS | {name: x | dict(auto="ForSeq2SeqLM") for name, x in ENCODER_DECODERS.items()}
 WORD_PIECES = ["[UNK]", "[PAD]", "[CLS]", "[SEP]", "[MASK]", *LETTERS, *(f"##{x}" for x in LETTERS), "the", "fox", ","]
 
 
@@ -124,14 +125,14 @@ def peer_model(variant):
 
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(0)
-        settings = dict(vocab_size=VOCABULARY, bos_token_id=None, eos_token_id=None) | _EVERY_VARIANT[variant]
+        settings = dict(vocab_size=VOCABULARY, bos_token_id=None, eos_token_id=None) | EVERY_VARIANT[variant]
         auto = getattr(transformers, f"AutoModel{settings.pop('auto', 'ForCausalLM')}")
         model = auto.from_config(transformers.AutoConfig.for_model(**settings)).eval()
         if variant == "flan-t5":  # transformers ties every new T5, but Flan's published head is its own
             model.lm_head.weight = torch.nn.Parameter(torch.zeros_like(model.lm_head.weight))
         if variant == "bart":
             model.final_logits_bias.normal_(std=0.2)
-        for parameter in model.parameters():
+        for parameter in filter(lambda parameter: parameter.requires_grad, model.parameters()):
             parameter.add_(torch.randn_like(parameter) * 0.2)
     return model
 

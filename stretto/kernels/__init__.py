@@ -4,7 +4,7 @@ from stretto.kernels.backend import Path
 
 # Each op, with the limits of its own that hand a call over to torch.
 OPS: dict[str, tuple[Path, ...]] = {
-    "embedding": (),
+    "embedding": (Path.LOOKUP,),
     "norm": (),
     "linear": (Path.CUBLAS,),
     "activation": (),

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from stretto.kernels.attention import Extents
@@ -21,6 +20,14 @@ class Paging:
 
 
 @dataclass(frozen=True)
+class Probe:
+    """Asks for attention's weights, for inspection. They are what attention gives when the values are one-hot."""
+
+    columns: Tensor  # [keys, padded length]: marks each key's column
+    weights: list[Tensor]  # each layer appends its own, as [queries, heads, padded length]
+
+
+@dataclass(frozen=True)
 class Source:
     """What cross-attention reads. One entry may cover the rows of several sequences, such as a request's beams."""
 
@@ -29,6 +36,7 @@ class Source:
     keys: Extents  # pages of the cache, or rows of `states`
     longest_keys: int
     states: Tensor | None = None  # [source tokens, width]: the encoder's output, where there is no cache
+    probe: Probe | None = None
 
 
 @dataclass(frozen=True)
@@ -41,11 +49,6 @@ class Batch:
     paging: Paging | None = None
     source: Source | None = None
     token_types: Tensor | None = None  # [tokens]; None means type 0
+    probe: Probe | None = None
+    may_drop: bool = False  # whether training mode means dropout. An engine serves a model in either mode without
     overlap: bool = False  # kernels may start early, because nothing in flight writes weights or this record
-
-    @classmethod
-    def from_mask(cls, mask: Tensor) -> "Batch":
-        """The batch of a boolean mask's real tokens: [sequences, padded length]. Positions skip the padding."""
-        lengths = mask.sum(1, dtype=torch.int32)
-        starts = lengths.cumsum(0, dtype=torch.int32) - lengths
-        return cls(mask.cumsum(1, dtype=torch.int32)[mask] - 1, Extents(starts, lengths), mask.shape[1])

@@ -3,15 +3,18 @@
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from stretto.kernels.attention import attention
 from stretto.kernels.norm import Norm, add_and_normalize
 from stretto.kernels.paged_attention import CacheLayer, decode_attention
 from stretto.kernels.rotary import Rotation, rotate_and_store
-from stretto.models.batch import Batch, Source
+from stretto.models.batch import Batch, Probe, Source
 from stretto.models.parameters import Normalization, Placement, Projection
-from stretto.models.spec import LayerSpec, StackSpec
+from stretto.models.spec import Dropout, LayerSpec, StackSpec
+
+NO_DROPOUT = Dropout()
 
 
 class PositionTables(NamedTuple):
@@ -43,17 +46,19 @@ class Block(nn.Module):
     def forward(self, x: Tensor, batch: Batch, tables: PositionTables, cache: CacheLayer | None) -> Tensor:
         """x: [tokens, width]. For a few rows of a pre-norm model, each call here is one kernel."""
         spec, overlap = self.spec, batch.overlap
+        dropout = spec.dropout if self.training and batch.may_drop else NO_DROPOUT
         qkv = self.qkv(x, norm=self._before(self.attention_norm), overlap=overlap)
-        attended = self._attend(self._heads(qkv), batch, tables, cache)
-        x = self._join(x, self.out, attended.flatten(1), self.attention_norm, overlap)
+        attended = self._attend(self._heads(qkv), batch, tables, cache, dropout.attention_weights)
+        x = self._join(x, self.out, attended.flatten(1), self.attention_norm, dropout.attention_output, overlap)
         if batch.source is not None:
             q = self.cross_query(x, norm=self._before(self.cross_norm), overlap=overlap)
-            attended = self._cross_attend(self._heads(q), batch.source, cache)
-            x = self._join(x, self.cross_out, attended.flatten(1), self.cross_norm, overlap)
-        hidden = self.up(
-            x, norm=self._before(self.mlp_norm), activation=spec.activation, gated=spec.gated, overlap=overlap
-        )
-        return self._join(x, self.down, hidden, self.mlp_norm, overlap)
+            attended = self._cross_attend(self._heads(q), batch.source, cache, dropout.attention_weights)
+            x = self._join(x, self.cross_out, attended.flatten(1), self.cross_norm, dropout.attention_output, overlap)
+        norm = self._before(self.mlp_norm)
+        hidden = self.up(x, norm=norm, activation=spec.activation, gated=spec.gated, overlap=overlap)
+        if dropout.activations:
+            hidden = F.dropout(hidden, dropout.activations)
+        return self._join(x, self.down, hidden, self.mlp_norm, dropout.mlp_output, overlap)
 
     def source_keys(self, states: Tensor) -> tuple[Tensor, ...]:
         """Cross-attention's keys and values for an encoder's output, each [source tokens, kv heads, size]."""
@@ -62,16 +67,23 @@ class Block(nn.Module):
     def _before(self, norm: Normalization) -> Norm | None:
         return None if self.spec.post_norm else norm.value
 
-    def _join(self, x: Tensor, projection: Projection, branch: Tensor, norm: Normalization, overlap: bool) -> Tensor:
+    def _join(
+        self, x: Tensor, projection: Projection, branch: Tensor, norm: Normalization, dropout: float, overlap: bool
+    ) -> Tensor:
         """Project a branch and add it to the residual stream."""
-        if not self.spec.post_norm:
-            return projection(branch, residual=x, overlap=overlap)
-        return add_and_normalize(projection(branch, overlap=overlap), x, norm.value, post_norm=True, overlap=overlap)[0]
+        if self.spec.post_norm:
+            branch = projection(branch, overlap=overlap)
+            return add_and_normalize(branch, x, norm.value, dropout=dropout, post_norm=True, overlap=overlap)[1]
+        return (
+            x + F.dropout(projection(branch), dropout) if dropout else projection(branch, residual=x, overlap=overlap)
+        )
 
     def _heads(self, x: Tensor) -> Tensor:
         return x.view(x.shape[0], x.shape[1] // self.spec.head_size, self.spec.head_size)
 
-    def _attend(self, qkv: Tensor, batch: Batch, tables: PositionTables, cache: CacheLayer | None) -> Tensor:
+    def _attend(
+        self, qkv: Tensor, batch: Batch, tables: PositionTables, cache: CacheLayer | None, dropout: float
+    ) -> Tensor:
         """Rotate, store and attend. qkv: [tokens, heads + 2 * kv heads, size]."""
         heads, paging = self.spec.heads, batch.paging
         rotation = Rotation(tables.rope, self.query_gain, self.key_gain, self.spec.norm_eps)
@@ -82,7 +94,8 @@ class Block(nn.Module):
         }
         if cache is None or paging is None:
             q, k, v = rotate_and_store(qkv, heads, batch.positions, rotation)
-            return attention(q, k, v, batch.queries, batch.queries, batch.longest, causal=self.spec.causal, **scoring)
+            scoring |= {"queries": batch.queries, "keys": batch.queries, "longest": batch.longest}
+            return _probed_attention(q, k, v, batch.probe, dropout, causal=self.spec.causal, **scoring)
 
         # The first sequences have one token each, so these slices fit both rows and sequences.
         decoding, prefilling = slice(paging.decoding), slice(paging.decoding, None)
@@ -103,13 +116,20 @@ class Block(nn.Module):
             parts.append(attention(q, cache.keys, cache.values, queries, keys, batch.longest, causal=True, **scoring))
         return parts[0] if len(parts) == 1 else torch.cat(parts)
 
-    def _cross_attend(self, q: Tensor, source: Source, cache: CacheLayer | None) -> Tensor:
+    def _cross_attend(self, q: Tensor, source: Source, cache: CacheLayer | None, dropout: float) -> Tensor:
         if source.states is not None:
             k, v = self.source_keys(source.states)
         else:
             assert cache is not None
             k, v = cache.keys, cache.values
-        scale = self.layer.attention_scale
-        return attention(
-            q, k, v, source.queries, source.keys, source.longest, longest_keys=source.longest_keys, scale=scale
-        )
+        return _probed_attention(
+            q, k, v, source.probe, dropout, queries=source.queries, keys=source.keys, longest=source.longest,
+            longest_keys=source.longest_keys, scale=self.layer.attention_scale,
+        )  # fmt: skip
+
+
+def _probed_attention(q: Tensor, k: Tensor, v: Tensor, probe: Probe | None, dropout: float, **pattern: Any) -> Tensor:
+    if probe is not None:
+        one_hot = probe.columns.to(k.dtype)[:, None].expand(-1, k.shape[1], -1)
+        probe.weights.append(attention(q, k, one_hot, **pattern))
+    return attention(q, k, v, dropout=dropout, **pattern)

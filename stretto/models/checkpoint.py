@@ -69,6 +69,16 @@ class Checkpoint:
         return files
 
 
+def companion_files(folder: Path | None) -> dict[str, bytes]:
+    """The contents of a checkpoint's tokenizer and settings, by relative name: what a saved copy of it keeps."""
+    patterns = [pattern for pattern in _SMALL_FILES if pattern not in ("config.json", WEIGHTS_INDEX)]
+    if folder is None:
+        return {}
+    return {
+        file.relative_to(folder).as_posix(): file.read_bytes() for pattern in patterns for file in folder.glob(pattern)
+    }
+
+
 def read_json(path: Path, kind: type = dict) -> Any:
     """The object, or list, in a JSON file, or an empty one if there is no such file."""
     if not path.is_file():

@@ -41,7 +41,12 @@ class Config:
     def number(self, name: str, default: float | None = None) -> float:
         return self._read(name, default, (int, float), "a positive number", positive=True)
 
-    def integer(self, name: str, default: int) -> int:
+    def rate(self, name: str, default: float) -> float:
+        if not 0 <= (rate := self._read(name, default, (int, float), "a number")) < 1:
+            raise CheckpointError(f"In config.json, {name} must be at least 0 and below 1, not {rate!r}")
+        return float(rate)
+
+    def integer(self, name: str, default: int | None = None) -> int:
         return self._read(name, default, (int,), "an integer")
 
     def flag(self, name: str, default: bool) -> bool:

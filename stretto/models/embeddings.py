@@ -8,23 +8,34 @@ from stretto.kernels.linear import linear
 from stretto.kernels.norm import normalize
 from stretto.models.batch import Batch
 from stretto.models.parameters import Normalization, Placement, Projection
+from stretto.models.sinusoids import Sinusoids
 from stretto.models.spec import Patches, StackSpec
 
 
 class TokenEmbeddings(nn.Module):
     """The token table is an argument, since an encoder, a decoder and a head may all share it."""
 
+    sinusoids: Tensor | None
+
     def __init__(self, spec: StackSpec, placement: Placement) -> None:
         super().__init__()
         self.spec, width = spec, spec.input_width
         rows = spec.position_offset + spec.context
         self.position_table = placement.parameter(rows, width) if spec.positions is None else None
+        fixed = spec.positions.table(rows, width).to(*placement) if isinstance(spec.positions, Sinusoids) else None
+        self.register_buffer("sinusoids", fixed, persistent=False)
         self.type_table = placement.parameter(spec.token_types, width) if spec.token_types else None
-        self.norm = Normalization(width, spec.norm_eps, spec.centered_norm, placement) if spec.post_norm else None
+        self.norm = (
+            Normalization(width, spec.norm_eps, spec.centered_norm, placement)
+            if spec.post_norm and fixed is None
+            else None
+        )
         self.projection = Projection(width, spec.width, True, placement) if spec.embedding_width else None
 
     def forward(self, tokens: Tensor, token_table: Tensor, batch: Batch) -> Tensor:
-        position_table = None if self.position_table is None else self.position_table[self.spec.position_offset :]
+        position_table = (
+            self.sinusoids if self.position_table is None else self.position_table[self.spec.position_offset :]
+        )
         types = (batch.token_types, self.type_table)
         x = embed(tokens, token_table, batch.positions, position_table, *types, scale=self.spec.embedding_scale)
         if self.projection is not None:

@@ -1,8 +1,12 @@
-"""From a hub name or a folder to a model."""
+"""Makes a model: from a hub name or a folder, or anew from a config."""
 
 import dataclasses
+import json
 import os
+from collections.abc import Mapping, Sequence
+from typing import Any
 
+import tokenizers
 import torch
 
 from stretto.models.checkpoint import Checkpoint, read_json
@@ -10,18 +14,72 @@ from stretto.models.config import Config
 from stretto.models.devices import DeviceLike, DtypeLike, check_fits, resolve_device, resolve_dtype
 from stretto.models.families import family_of
 from stretto.models.families.family import Family
-from stretto.models.parameters import Placement, randomize
+from stretto.models.head import Head
+from stretto.models.initialization import initialize
+from stretto.models.parameters import Placement
 from stretto.models.spec import Spec, Task
 from stretto.models.transformer import Transformer
 from stretto.models.weights import StoredTensor, list_tensors, read_weights
 
+Labels = int | Sequence[str] | None
+TASKS = {
+    "generate": Task.NEXT_TOKEN,
+    "fill_mask": Task.MASKED_TOKEN,
+    "classify": Task.SEQUENCE_CLASS,
+    "tag": Task.TOKEN_CLASS,
+}
 
-def load(source: str | os.PathLike[str], device: DeviceLike = None, dtype: DtypeLike = None) -> Transformer:
+
+def load(
+    source: str | os.PathLike[str],
+    device: DeviceLike = None,
+    dtype: DtypeLike = None,
+    *,
+    task: str | None = None,
+    labels: Labels = None,
+) -> Transformer:
     """Read a Hugging Face checkpoint, by hub name or from a folder, with the head that it names.
 
+    With `task` "classify" or "tag" and `labels` (their names or number), it gets a new, untrained head instead.
     The model is in eval mode, in fp32 unless `dtype` says otherwise, and on the GPU if there is one.
     """
-    return build(source, device, dtype)
+    if task not in (None, "classify", "tag") or (task is None) != (labels is None):
+        raise ValueError('For a new head, give both task ("classify" or "tag") and labels')
+    model = build(source, device, dtype)
+    return model if task is None else _with_new_head(model, task, labels)
+
+
+@torch.inference_mode(False)
+def create(
+    config: Mapping[str, Any],
+    device: DeviceLike = None,
+    dtype: DtypeLike = None,
+    *,
+    task: str | None = None,
+    labels: Labels = None,
+    tokenizer: tokenizers.Tokenizer | None = None,
+) -> Transformer:
+    """A new model in training mode, from the settings of a config.json. Its weights follow `torch.manual_seed`.
+
+    `task` is "generate", "fill_mask", "classify" or "tag". By default it is the first of these that the family has.
+    The `tokenizer` gives the size of the vocabulary, is saved with the model, and lets `Engine` take text.
+    """
+    if not isinstance(tokenizer, tokenizers.Tokenizer | None):
+        raise TypeError(f"tokenizer must be a tokenizers.Tokenizer, not {type(tokenizer).__name__}")
+    # Through JSON, so that the model is made from exactly what will be saved.
+    values = json.loads(json.dumps({"vocab_size": tokenizer.get_vocab_size(), **config} if tokenizer else dict(config)))
+    if task or labels or not values.get("architectures"):
+        tasks = family_of(Config(values)).tasks.values()
+        usual = "classify" if labels else next(name for name, kind in TASKS.items() if kind in tasks)
+        values = _for_task(values, task or usual, labels)
+    model = Transformer(*_plan(values, resolve_device(device), dtype, for_serving=False), values)
+    if tokenizer and tokenizer.get_vocab_size() > model.spec.vocabulary:
+        raise ValueError(
+            f"The tokenizer has {tokenizer.get_vocab_size()} tokens, but vocab_size is {model.spec.vocabulary}"
+        )
+    model.tokenizer = tokenizer
+    initialize(model)
+    return model
 
 
 @torch.inference_mode(False)  # parameters made in inference mode could be neither trained nor watched for changes
@@ -35,29 +93,67 @@ def build(
 ) -> Transformer:
     """`for_serving` makes 16 bits the default on a GPU, and lets a model generate though its config names no class."""
     device, checkpoint = resolve_device(device), Checkpoint.open(source)
-    config = Config(read_json(checkpoint.folder / "config.json"))
+    values = read_json(checkpoint.folder / "config.json")
+    spec, placement = _plan(values, device, dtype, for_serving)
+    if random_weights:
+        model = Transformer(spec, placement, values, checkpoint.folder)
+        initialize(model, torch.Generator(device).manual_seed(0))
+        return model.eval()
+    family = family_of(Config(values))
+    stored = list_tensors(checkpoint.weight_files(), family.canonical_name)
+    spec = _settle_head(spec, family, stored)
+    model = Transformer(spec, placement, values, checkpoint.folder)
+    read_weights(model, family.weights(spec), stored, family.strays)
+    return model.eval()
+
+
+def _plan(values: dict[str, Any], device: torch.device, dtype: DtypeLike, for_serving: bool) -> tuple[Spec, Placement]:
+    """What a config describes and where it will go, once it is known to fit there."""
+    config = Config(values)
     family = family_of(config)
     config.require("quantization_config", {})
     config.require("pruned_heads", {})
     spec = family.read_spec(config, family.task_of(config, for_serving))
-    default_dtype = spec.half_dtype if for_serving and device.type == "cuda" else torch.float32
-    placement = Placement(device, resolve_dtype(dtype, default_dtype))
+    dtype = resolve_dtype(dtype, spec.half_dtype if for_serving and device.type == "cuda" else torch.float32)
     size = sum(
-        weight.nbytes for weight in Transformer(spec, placement._replace(device=torch.device("meta"))).parameters()
+        weight.nbytes for weight in Transformer(spec, Placement(torch.device("meta"), dtype), values).parameters()
     )
-    check_fits(
-        f"{source} in {placement.dtype}", size, device, "Choose a smaller model, a 16-bit dtype or another device"
-    )
+    check_fits(f"The model in {dtype}", size, device, "Choose a smaller model, a 16-bit dtype or another device")
+    return spec, Placement(device, dtype)
 
-    if random_weights:
-        model = Transformer(spec, placement, checkpoint.folder)
-        randomize(model, torch.Generator(device).manual_seed(0))
-        return model.eval()
-    stored = list_tensors(checkpoint.weight_files(), family.canonical_name)
-    spec = _settle_head(spec, family, stored)
-    model = Transformer(spec, placement, checkpoint.folder)
-    read_weights(model, family.weights(spec), stored, family.strays)
-    return model.eval()
+
+def _for_task(values: dict[str, Any], task: str, labels: Labels) -> dict[str, Any]:
+    """The config of the same body under the head for a task."""
+    classes = {kind: name for name, kind in reversed(list(family_of(Config(values)).tasks.items()))}
+    if task not in TASKS or TASKS[task] not in classes:
+        possible = ", ".join(name for name, kind in TASKS.items() if kind in classes)
+        raise ValueError(f"A {values['model_type']} model has no head for {task!r}. It can: {possible}")
+    values = values | {"architectures": [classes[TASKS[task]]]}
+    if labels is None:
+        return values
+    names = [f"LABEL_{index}" for index in range(labels)] if isinstance(labels, int) else list(labels)
+    if isinstance(labels, str) or not names or len(set(names)) < len(names) or task not in ("classify", "tag"):
+        raise ValueError(f"labels are for classify and tag, and must be a number or distinct names, not {labels!r}")
+    kept = {name: value for name, value in values.items() if name not in ("num_labels", "_num_labels")}
+    return kept | {
+        "id2label": {str(index): str(name) for index, name in enumerate(names)},
+        "label2id": {str(name): index for index, name in enumerate(names)},
+    }
+
+
+@torch.inference_mode(False)
+def _with_new_head(model: Transformer, task: str, labels: Labels) -> Transformer:
+    """A pooler that the checkpoint has, and that the new head can start from, is kept."""
+    values = _for_task({name: value for name, value in model.config.items() if name != "problem_type"}, task, labels)
+    config, old = Config(values), model.head
+    spec = family_of(config).read_spec(config, TASKS[task])
+    assert spec.head is not None
+    model.spec, model.config = spec, values
+    model.head = Head(spec.head, spec.body, spec.vocabulary, Placement(model.device, model.dtype)).eval()
+    initialize(model.head)
+    if old is not None and old.reads_one_row and old.dense is not None and model.head.dense is not None:
+        model.head.dense = old.dense
+    return model
 
 
 def _settle_head(spec: Spec, family: Family, stored: dict[str, StoredTensor]) -> Spec:

@@ -40,12 +40,3 @@ class Projection(nn.Module):
 
     def forward(self, x: Tensor, **fused: Any) -> Tensor:
         return linear(x, self.weight, self.bias, **fused)
-
-
-@torch.no_grad()
-def randomize(model: nn.Module, generator: torch.Generator) -> None:
-    for name, parameter in model.named_parameters():
-        if parameter.ndim > 1:
-            parameter.normal_(std=0.02, generator=generator)
-        else:
-            parameter.fill_(0 if name.endswith("bias") else 1)

@@ -8,6 +8,7 @@ import torch
 from stretto.errors import CheckpointError
 from stretto.models.relative import RelativeBuckets
 from stretto.models.rope import Rope
+from stretto.models.sinusoids import Sinusoids
 
 
 class Task(StrEnum):
@@ -15,7 +16,7 @@ class Task(StrEnum):
 
     NEXT_TOKEN = "next token"
     MASKED_TOKEN = "masked token"
-    SEQUENCE_CLASS = "sequence class"  # of a text, a pair or an image, from its first row
+    SEQUENCE_CLASS = "sequence class"  # of a text, a pair or an image, from one of its rows
     TOKEN_CLASS = "token class"
     POOLING = "pooling"  # no prediction: a transformed first row
 
@@ -31,7 +32,8 @@ class HeadSpec:
     bias: bool = False
     scale: float = 1.0
     labels: tuple[str, ...] = ()  # the classes; a head with none predicts tokens
-    multi_label: bool = False
+    problem: str = ""  # "regression" or "multi_label_classification", where the config names one
+    dropout: float = 0.0  # before the output matrix
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,18 @@ class LayerSpec:
 
     window: int | None = None
     attention_scale: float | None = None  # None is 1 / sqrt(head size)
+
+
+@dataclass(frozen=True)
+class Dropout:
+    """Rates in training, by what is dropped."""
+
+    embeddings: float = 0.0
+    attention_weights: float = 0.0
+    attention_output: float = 0.0
+    activations: float = 0.0
+    mlp_output: float = 0.0
+    output: float = 0.0  # of an encoder, as the decoder reads it
 
 
 @dataclass(frozen=True)
@@ -67,19 +81,20 @@ class StackSpec:
     causal: bool = True
     cross_attention: bool = False
     repeats: int = 1  # consecutive layers that share one block's weights
-    post_norm: bool = False  # norms follow the embeddings and each residual sum, and there is no final one
+    post_norm: bool = False  # norms follow learned embeddings and each residual sum, and there is no final one
     centered_norm: bool  # LayerNorm with a bias, or else RMSNorm without
     norm_eps: float
     qkv_bias: bool
     out_bias: bool
     mlp_bias: bool
     head_norm: bool = False  # an RMSNorm of each query and key head
-    positions: Rope | RelativeBuckets | None = None  # None means a learned table
+    positions: Rope | RelativeBuckets | Sinusoids | None = None  # None means a learned table
     position_offset: int = 0  # unused rows at the start of that table
     token_types: int = 0
     embedding_width: int | None = None  # where narrower embeddings are projected up to the width
     embedding_scale: float = 1.0
     patches: Patches | None = None
+    dropout: Dropout = Dropout()
 
     def __post_init__(self) -> None:
         if self.heads % self.kv_heads:

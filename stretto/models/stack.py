@@ -4,6 +4,8 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 
 import torch
+import torch.nn.functional as F
+import torch.utils.checkpoint
 from torch import Tensor, nn
 
 from stretto.kernels.norm import Norm, normalize
@@ -26,6 +28,7 @@ class Stack(nn.Module):
     def __init__(self, spec: StackSpec, placement: Placement) -> None:
         super().__init__()
         self.spec, positions = spec, spec.positions
+        self.recomputes = False  # activation checkpointing
         self.embeddings = (
             PatchEmbeddings(spec, spec.patches, placement) if spec.patches else TokenEmbeddings(spec, placement)
         )
@@ -55,10 +58,15 @@ class Stack(nn.Module):
         if self.bucket_biases is not None and self.buckets is not None:
             bias = self.bucket_biases.T.index_select(1, self.buckets)  # [heads, distances]: never a matrix of scores
         x, tables = self.embeddings(inputs, token_table, batch), PositionTables(rope, bias)
+        if self.training and batch.may_drop:
+            x = F.dropout(x, self.spec.dropout.embeddings)
         yield x
         layers = (block for block in self.blocks for _ in range(self.spec.repeats))
         for index, block in enumerate(layers):
-            x = block(x, batch, tables, None if cache is None else cache[index])
+            if self.recomputes and torch.is_grad_enabled() and batch.probe is None:
+                x = torch.utils.checkpoint.checkpoint(block, x, batch, tables, None, use_reentrant=False)
+            else:
+                x = block(x, batch, tables, None if cache is None else cache[index])
             yield x
 
     def forward(self, inputs: Tensor, token_table: Tensor | None, batch: Batch, cache: Cache | None = None) -> Tensor:

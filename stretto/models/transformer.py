@@ -1,40 +1,35 @@
 """The model: packed pieces that the engine drives, and the padded interface that users call on top of them."""
 
 import dataclasses
+import os
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
+import tokenizers
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from stretto.models.batch import Batch, Source
+from stretto.models.batch import Batch, Probe, Source
 from stretto.models.block import Block
+from stretto.models.checkpoint import companion_files
+from stretto.models.config import Config
+from stretto.models.families import family_of
 from stretto.models.head import IGNORED_LABEL, Head
+from stretto.models.output import Layers, Output
 from stretto.models.padding import Packed
 from stretto.models.parameters import Placement
+from stretto.models.saving import write_checkpoint
 from stretto.models.spec import Spec, Task
 from stretto.models.stack import Cache, Stack
 
 
-class Output(NamedTuple):
-    """Padded as the input was, with zeros at the padding."""
-
-    logits: Tensor | None  # [batch, length, outputs], or [batch, classes]; None for a model with no such head
-    loss: Tensor | None
-    hidden_states: tuple[Tensor, ...]  # the embeddings and each layer's output, the last one normalised
-    pooler_output: Tensor | None
-    encoder_hidden_states: tuple[Tensor, ...] | None
-
-    @property
-    def last_hidden_state(self) -> Tensor:
-        return self.hidden_states[-1]
-
-
 class Transformer(nn.Module):
-    def __init__(self, spec: Spec, placement: Placement, folder: Path | None = None) -> None:
-        """`folder` holds the model's tokenizer and its other settings."""
+    def __init__(self, spec: Spec, placement: Placement, config: dict[str, Any], folder: Path | None = None) -> None:
+        """`config` is the config.json that gave `spec`. `folder` holds the tokenizer and the other settings."""
         super().__init__()
-        self.spec, self.folder = spec, folder
+        self.spec, self.config, self.folder = spec, config, folder
+        self.tokenizer: tokenizers.Tokenizer | None = None  # stands in for the folder's
         self.token_table = placement.parameter(spec.vocabulary, spec.body.input_width) if spec.vocabulary else None
         self.encoder = Stack(spec.encoder, placement) if spec.encoder else None
         self.body = Stack(spec.body, placement)
@@ -53,10 +48,36 @@ class Transformer(nn.Module):
         """The stack that reads the input."""
         return self.body if self.encoder is None else self.encoder
 
-    def logits(self, last_state: Tensor, overlap: bool = False) -> Tensor:
+    def freeze_body(self) -> None:
+        """Leave only the head's own parameters trainable."""
+        for name, parameter in self.named_parameters():
+            parameter.requires_grad_(name.startswith("head."))
+
+    def gradient_checkpointing_enable(self, enabled: bool = True) -> None:
+        """Keep only each block's input for the backward pass, and compute the rest again there."""
+        self.body.recomputes = self.reader.recomputes = enabled
+
+    def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
+        """Write a Hugging Face checkpoint, with the tokenizer and settings that the model came with."""
+        family, files = family_of(Config(self.config)), companion_files(self.folder)
+        if self.tokenizer is not None:
+            files["tokenizer.json"] = self.tokenizer.to_str().encode()
+            files["tokenizer_config.json"] = (
+                b'{"tokenizer_class": "PreTrainedTokenizerFast"}'  # which follows that file
+            )
+        config = {name: value for name, value in self.config.items() if name != "torch_dtype"}
+        config["dtype"] = str(self.dtype).removeprefix("torch.")
+        tensors = {
+            name: weight.view(self)
+            for weight in family.weights(self.spec)
+            for name in family.saved_names(weight, self.spec)
+        }
+        write_checkpoint(folder, config, tensors, files.items())
+
+    def logits(self, last_state: Tensor, overlap: bool = False, may_drop: bool = False) -> Tensor:
         """The head's fp32 output for the chosen rows of the body's last state."""
         assert self.head is not None
-        return self.head(last_state, self.body.final_norm, self.token_table, overlap)
+        return self.head(last_state, self.body.final_norm, self.token_table, overlap, may_drop)
 
     def cache_source(self, tokens: Tensor, batch: Batch, cache: Cache, slots: Tensor) -> None:
         """Run the encoder, and store each layer's cross-attention keys and values, as far as there are slots."""
@@ -75,55 +96,67 @@ class Transformer(nn.Module):
         labels: Tensor | None = None,
         *,
         token_type_ids: Tensor | None = None,
+        position_ids: Tensor | None = None,
         pixel_values: Tensor | None = None,
         decoder_input_ids: Tensor | None = None,
         decoder_attention_mask: Tensor | None = None,
         output_hidden_states: bool = True,
+        output_attentions: bool = False,
     ) -> Output:
         """Inputs are padded on either side, and named and shaped as transformers' are.
 
+        `position_ids` that start again from 0 divide a row into separate sequences.
         Without `output_hidden_states`, only the last hidden state is kept.
         """
-        spec, device = self.spec, self.device
-        name, inputs = (
-            "pixel_values" if spec.body.patches else "input_ids",
-            pixel_values if input_ids is None else input_ids,
-        )
+        spec, device, head = self.spec, self.device, self.head
+        inputs = pixel_values if input_ids is None else input_ids
+        name = "pixel_values" if spec.body.patches else "input_ids"
         if inputs is None:
             raise ValueError(f"This model needs {name}")
-        packed = Packed(name, inputs, attention_mask, token_type_ids, self.reader.spec, spec.vocabulary, device)
-        x, output, hidden_states = self._run(self.reader, packed, packed.batch, output_hidden_states)
-        encoder_hidden_states = None
+        packed = source = Packed(name, inputs, attention_mask, self.reader.spec, spec.vocabulary, device)
+        packed.complete(token_type_ids, position_ids, output_attentions)
         if self.encoder is not None:
-            targets = self._shifted(labels) if decoder_input_ids is None else decoder_input_ids
-            if len(targets) != len(inputs):
-                raise ValueError(f"The decoder has {len(targets)} sequences, but the encoder has {len(inputs)}")
-            encoded, encoder_hidden_states = packed.batch, hidden_states
-            packed = Packed(
-                "decoder_input_ids", targets, decoder_attention_mask, None, spec.body, spec.vocabulary, device
-            )
-            source = Source(packed.batch.queries, packed.batch.longest, encoded.queries, encoded.longest, output)
-            batch = dataclasses.replace(packed.batch, source=source)
-            x, _, hidden_states = self._run(self.body, packed, batch, output_hidden_states)
+            decoded = self._shifted(labels) if decoder_input_ids is None else decoder_input_ids
+            packed = Packed("decoder_input_ids", decoded, decoder_attention_mask, spec.body, spec.vocabulary, device)
+            packed.complete(probe=output_attentions)
+            if len(decoded) != (sources := len(source.batch.queries.starts)):
+                raise ValueError(f"The decoder has {len(decoded)} sequences, but the encoder has {sources}")
+        # Every check that reads the device comes before the layers, which then run without a pause.
+        targets = None if labels is None else self._targets(labels, packed)
+        if head is not None and head.reads_one_row and not packed.batch.queries.lengths.all():
+            raise ValueError(f"A sequence of {name} has no tokens, so it cannot be classified or pooled")
 
-        if self.head is None or spec.task is Task.POOLING:
-            if labels is not None:
-                raise ValueError("labels were given, but this checkpoint has no head that predicts any")
-            pooled = None if self.head is None else self.logits(packed.first_rows(x))
-            return Output(None, None, hidden_states, pooled, encoder_hidden_states)
-        logits = self.logits(packed.first_rows(x) if self.head.reads_first_row else x)
-        loss = None if labels is None else self.head.loss(logits, self._targets(labels, packed))
-        logits = logits if self.head.reads_first_row else packed.pad(logits)
-        return Output(logits, loss, hidden_states, None, encoder_hidden_states)
+        out, batch = Output(), packed.batch
+        if self.encoder is not None:
+            _, encoded, states = self._run(self.encoder, source, source.batch, output_hidden_states)
+            out = Output(encoder_hidden_states=states, encoder_attentions=source.pad_weights(source.batch.probe))
+            encoded = F.dropout(encoded, self.encoder.spec.dropout.output, self.training)
+            probe = source.batch.probe and Probe(source.batch.probe.columns, [])
+            reading = Source(batch.queries, batch.longest, source.batch.queries, source.batch.longest, encoded, probe)
+            batch = dataclasses.replace(batch, source=reading)
+        x, _, states = self._run(self.body, packed, batch, output_hidden_states)
+        cross_attentions = packed.pad_weights(batch.source.probe) if batch.source else None
+        out = out._replace(
+            hidden_states=states, attentions=packed.pad_weights(batch.probe), cross_attentions=cross_attentions
+        )
+        return out if head is None else self._predict(out, head, x, packed, targets)
 
-    def _run(
-        self, stack: Stack, packed: Packed, batch: Batch, keep_all: bool
-    ) -> tuple[Tensor, Tensor, tuple[Tensor, ...]]:
+    def _run(self, stack: Stack, packed: Packed, batch: Batch, keep_all: bool) -> tuple[Tensor, Tensor, Layers]:
         """A stack's last state, its output, and its padded hidden states."""
         arguments = (packed.inputs, self.token_table, batch)
         *earlier, last = stack.states(*arguments) if keep_all else [stack(*arguments)]
         output = stack.output(last)
         return last, output, tuple(map(packed.pad, (*earlier, output)))
+
+    def _predict(self, out: Output, head: Head, x: Tensor, packed: Packed, targets: Tensor | None) -> Output:
+        if targets is not None and not head.spec.labels and len(x) > x.shape[1]:  # the logits would outweigh the matrix
+            factors = head.factors(x, self.body.final_norm, self.token_table)
+            return out._replace(loss=factors.loss(targets), predictions=(factors, packed.mask))
+        logits = self.logits(head.summary_rows(x, packed.batch.queries) if head.reads_one_row else x, may_drop=True)
+        if head.spec.task is Task.POOLING:
+            return out._replace(pooler_output=logits)
+        loss = None if targets is None else head.loss(logits, targets)
+        return out._replace(loss=loss, predictions=logits if head.reads_one_row else packed.pad(logits))
 
     def _shifted(self, labels: Tensor | None) -> Tensor:
         """Teacher forcing: the decoder reads the start token, and then each label but the last."""
@@ -136,10 +169,16 @@ class Transformer(nn.Module):
 
     def _targets(self, labels: Tensor, packed: Packed) -> Tensor:
         """The label of each row of logits."""
-        if self.spec.task is Task.SEQUENCE_CLASS:
-            return labels.to(self.device)
+        if self.head is None or self.spec.task is Task.POOLING:
+            raise ValueError("labels were given, but this checkpoint has no head that predicts any")
+        if self.head.reads_one_row:
+            if labels.ndim == 0 or len(labels) != len(packed.batch.queries.starts):
+                raise ValueError(
+                    f"labels has shape {list(labels.shape)}, for {len(packed.batch.queries.starts)} sequences"
+                )
+            return self.head.check_labels(labels.to(self.device))
         targets = packed.pack("labels", labels)
         if self.spec.task is Task.NEXT_TOKEN and self.encoder is None:
             # Each row predicts the next row's label, unless that row starts a sequence.
-            return targets.masked_fill(packed.batch.positions == 0, IGNORED_LABEL).roll(-1)
-        return targets
+            targets = targets.masked_fill(packed.batch.positions == 0, IGNORED_LABEL).roll(-1)
+        return self.head.check_labels(targets)

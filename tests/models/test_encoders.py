@@ -61,7 +61,11 @@ def test_encoder_decoders_match_transformers(variant, checkpoint):
         stretto.load(checkpoint(variant), "cpu")(**inputs),
         peer_model(variant)(**inputs, output_hidden_states=True),
     )
-    torch.testing.assert_close(ours[:3], (theirs.logits, theirs.loss, theirs.decoder_hidden_states), **CLOSE)
+    torch.testing.assert_close(
+        (ours.logits, ours.loss, ours.hidden_states),
+        (theirs.logits, theirs.loss, theirs.decoder_hidden_states),
+        **CLOSE,
+    )
     torch.testing.assert_close(real(ours.encoder_hidden_states[-1]), real(theirs.encoder_last_hidden_state), **CLOSE)
 
 

@@ -17,7 +17,9 @@ def test_outputs_match_transformers(variant, checkpoint):
     labels = ids.masked_fill(torch.rand(ids.shape) < 0.2, -100)
     ours = stretto.load(checkpoint(variant), "cpu")(ids, labels=labels)
     theirs = peer_model(variant)(ids, labels=labels, output_hidden_states=True)
-    torch.testing.assert_close(ours[:3], (theirs.logits, theirs.loss, theirs.hidden_states), **CLOSE)
+    torch.testing.assert_close(
+        (ours.logits, ours.loss, ours.hidden_states), (theirs.logits, theirs.loss, theirs.hidden_states), **CLOSE
+    )
 
 
 @pytest.mark.parametrize("variant", ARCHITECTURES)

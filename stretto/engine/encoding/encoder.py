@@ -85,7 +85,7 @@ class Encoder:
 
     def classify(self, inputs: Sequence[Any], truncate: bool, top_k: int | None) -> list[list[Prediction]]:
         count = len(self._labels) if top_k is None else check_number("top_k", top_k, int, 1)
-        problem = self._settings("config.json").get("problem_type")
+        problem = self._model.config.get("problem_type")
         results = []
         for logits in self._class_logits(inputs, truncate):
             exclusive = len(logits) > 1 and problem != "multi_label_classification"
@@ -98,7 +98,7 @@ class Encoder:
         if not isinstance(query, str) or isinstance(documents, str) or not all(isinstance(x, str) for x in documents):
             raise TypeError("rerank takes a string and a list of strings")
         # As in sentence-transformers, one output passes through a sigmoid unless the checkpoint says otherwise.
-        config = self._settings("config.json")
+        config = self._model.config
         named = (
             self._settings("config_sentence_transformers.json").get("activation_fn")
             or config.get("sentence_transformers", {}).get("activation_fn")
@@ -175,7 +175,8 @@ class Encoder:
 
     def _class_logits(self, inputs: Sequence[Any], truncate: bool) -> Iterator[Tensor]:
         def reduce(rows: Rows) -> Tensor:
-            return self._model.logits(rows.states.index_select(0, rows.batch.queries.starts))
+            assert self._model.head is not None
+            return self._model.logits(self._model.head.summary_rows(rows.states, rows.batch.queries))
 
         return (
             torch.from_numpy(logits[0]) for logits in self._each(self._items(inputs, truncate), reduce, lambda item: 1)

@@ -1,6 +1,7 @@
 from torch import Tensor
 
 from stretto.kernels import backend
+from stretto.kernels.autograd import needs_gradient
 from stretto.kernels.checks import expect
 from stretto.kernels.embedding import reference
 
@@ -27,6 +28,7 @@ def embed(
         expect(f"{name}s", indices, tokens.shape)
         expect(f"{name}_table", table, (None, token_table.shape[1]), token_table.dtype)
     lookups = (tokens, token_table, positions, position_table, types, type_table)
-    if not backend.use_kernel("embedding", token_table, *lookups):
+    limit = backend.Path.LOOKUP if needs_gradient(token_table, position_table, type_table) else None
+    if not backend.use_kernel("embedding", token_table, *lookups, limit=limit):
         return reference.embed(*lookups, scale)
     return launch.embed(*lookups, float(scale))

@@ -1,3 +1,4 @@
+import torch
 from torch import Tensor
 
 from stretto.kernels import backend
@@ -31,7 +32,7 @@ def linear(
     """`activation(norm(x) @ weight.T + bias) + residual`, for x: [rows, inputs].
 
     A few rows run as one fused kernel, or two where the norm is too wide to repeat in every program.
-    More rows, or a gradient, run our norm and activation kernels around cuBLAS.
+    More rows, a gradient or autocast run our norm and activation kernels around cuBLAS.
     `gated` weights hold the gates' rows and then the values'. `float_output` keeps 16-bit products in fp32.
     `overlap` promises that no kernel still in flight writes the weights (see `stretto.kernels.overlap`).
     """
@@ -47,7 +48,8 @@ def linear(
 
     tensors = (x, weight, bias, residual, fused_norm.gain, fused_norm.bias)
     few = rows <= (MAX_ROWS if weight.numel() <= SMALL_MATRIX else MAX_ROWS_OF_LARGE_MATRIX)
-    limit = None if few and not needs_gradient(*tensors) else backend.Path.CUBLAS
+    casts = torch.is_autocast_enabled(x.device.type)
+    limit = None if few and not casts and not needs_gradient(*tensors) else backend.Path.CUBLAS
     if not few and activation == "gelu" and not (gated or float_output) and _fuses_gelu(x, weight, bias, *tensors[3:]):
         limit = None
     if backend.use_kernel("linear", *tensors, limit=limit):
@@ -58,8 +60,12 @@ def linear(
         assert bias is not None
         y = launch.gelu_matmul(x if norm is None else normalize(x, norm), weight, bias)
     else:
-        y = product(x if norm is None else normalize(x, norm), weight, bias, float_output)
-        y = y if activation is None else activate(y, activation, gated=gated)
+        if norm is not None:
+            x = normalize(x, norm, dtype=torch.get_autocast_dtype(x.device.type) if casts else None)
+        if activation is None:
+            y = product(x, weight, bias, float_output)
+        else:  # this kernel's backward pass sums the bias's gradient on its way
+            y = activate(product(x, weight, None, float_output), activation, gated=gated, bias=bias)
     return y if residual is None else y + residual
 
 

@@ -19,6 +19,7 @@ FAMILIES = {
     "vit": vit.VIT,
     "t5": t5.T5,
     "bart": bart.BART,
+    "marian": bart.MARIAN,
 }
 
 

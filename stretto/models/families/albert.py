@@ -26,12 +26,13 @@ def read_spec(config: Config, task: Task | None) -> Spec:
     body = encoders.read_bert_stack(
         config,
         "gelu_new",
+        usual_dropout=0,
         context=config.size("max_position_embeddings", 512),
         token_types=config.size("type_vocab_size", 2),
         embedding_width=config.size("embedding_size", 128),
         repeats=config.quotient("num_hidden_layers", "num_hidden_groups"),
     )
-    head = encoders.read_head(config, task, body.activation, "tanh")
+    head = encoders.read_head(config, task, body.activation, "tanh", config.rate("classifier_dropout_prob", 0.1))
     return Spec(vocabulary=config.size("vocab_size"), body=body, head=head, half_dtype=torch.float16)
 
 
@@ -57,5 +58,6 @@ ALBERT = Family(
     prefix="albert.",
     token_tables=("embeddings.word_embeddings.weight",),
     output_matrix="predictions.decoder.weight",
+    outside_body=r"(predictions|classifier)\..*",
     strays=r"embeddings\.(position|token_type)_ids|(pooler|predictions|sop_classifier)\..*",
 )

@@ -24,7 +24,8 @@ _BLOCK = {
 def read_bert(config: Config, task: Task | None, offset: int = 0, masked_activation: str | None = None) -> Spec:
     context, types = config.size("max_position_embeddings", 512) - offset, config.size("type_vocab_size", 2)
     body = encoders.read_bert_stack(config, context=context, position_offset=offset, token_types=types)
-    head = encoders.read_head(config, task, masked_activation or body.activation, "tanh")
+    dropout = config.rate("classifier_dropout", body.dropout.embeddings)
+    head = encoders.read_head(config, task, masked_activation or body.activation, "tanh", dropout)
     return Spec(vocabulary=config.size("vocab_size"), body=body, head=head, half_dtype=torch.float16)
 
 
@@ -66,6 +67,7 @@ BERT = Family(
     prefix="bert.",
     token_tables=("embeddings.word_embeddings.weight",),
     output_matrix="cls.predictions.decoder.weight",
+    outside_body=r"(cls|lm_head|classifier)\..*",
     strays=r"embeddings\.(position|token_type)_ids|(pooler|cls|lm_head)\..*",  # and the heads of pre-training
 )
 ROBERTA = dataclasses.replace(

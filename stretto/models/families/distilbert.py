@@ -7,7 +7,7 @@ import torch
 from stretto.models.config import Config
 from stretto.models.families import encoders
 from stretto.models.families.family import Family, blocks
-from stretto.models.spec import Spec, Task
+from stretto.models.spec import Dropout, Spec, Task
 from stretto.models.weights import Weight
 
 _BLOCK = {
@@ -22,10 +22,11 @@ _BLOCK = {
 
 def read_spec(config: Config, task: Task | None) -> Spec:
     activation, context = config.activation("activation", "gelu"), config.size("max_position_embeddings", 512)
-    body = encoders.read_stack(
-        config, "dim", "n_heads", "n_layers", "hidden_dim", activation=activation, context=context, norm_eps=1e-12
-    )
-    head = encoders.read_head(config, task, activation, "relu")
+    rate, names = config.rate("dropout", 0.1), ("dim", "n_heads", "n_layers", "hidden_dim")
+    dropout = Dropout(rate, config.rate("attention_dropout", 0.1), mlp_output=rate)
+    body = encoders.read_stack(config, *names, activation=activation, context=context, norm_eps=1e-12, dropout=dropout)
+    head_rate = config.rate("seq_classif_dropout", 0.2) if task is Task.SEQUENCE_CLASS else rate
+    head = encoders.read_head(config, task, activation, "relu", head_rate)
     return Spec(vocabulary=config.size("vocab_size"), body=body, head=head, half_dtype=torch.float16)
 
 
@@ -45,5 +46,6 @@ DISTILBERT = Family(
     prefix="distilbert.",
     token_tables=("embeddings.word_embeddings.weight",),
     output_matrix="vocab_projector.weight",
+    outside_body=r"(vocab_\w+|pre_classifier|classifier)\..*",
     strays=r"embeddings\.position_ids|vocab_.*",
 )

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from stretto.models.config import Config
-from stretto.models.families.family import module
-from stretto.models.spec import HeadSpec, LayerSpec, Spec, StackSpec, Task
+from stretto.models.families.family import module, read_classes
+from stretto.models.spec import Dropout, HeadSpec, LayerSpec, Spec, StackSpec, Task
 from stretto.models.weights import Weight
 
 
@@ -41,14 +41,16 @@ def read_stack(config: Config, width: str, heads: str, layers: str, mlp_width: s
     )
 
 
-def read_bert_stack(config: Config, activation: str = "gelu", **rest: Any) -> StackSpec:
+def read_bert_stack(config: Config, activation: str = "gelu", usual_dropout: float = 0.1, **rest: Any) -> StackSpec:
     names = ("hidden_size", "num_attention_heads", "num_hidden_layers", "intermediate_size")
     activation, eps = config.activation("hidden_act", activation), config.number("layer_norm_eps", 1e-12)
-    return read_stack(config, *names, activation=activation, norm_eps=eps, **rest)
+    hidden, attention = (config.rate(f"{name}_dropout_prob", usual_dropout) for name in ("hidden", "attention_probs"))
+    dropout = Dropout(hidden, attention, hidden, mlp_output=hidden)
+    return read_stack(config, *names, activation=activation, norm_eps=eps, dropout=dropout, **rest)
 
 
 def read_head(
-    config: Config, task: Task | None, masked_activation: str | None, first_row_activation: str | None
+    config: Config, task: Task | None, masked_activation: str | None, first_row_activation: str | None, dropout: float
 ) -> HeadSpec | None:
     if task is None:
         return None
@@ -57,15 +59,8 @@ def read_head(
     if task is Task.MASKED_TOKEN:
         tied = config.flag("tie_word_embeddings", True)
         return HeadSpec(task=task, dense_activation=masked_activation, dense_norm=True, tied=tied, bias=True)
-    names = config.section("id2label").values
-    count = len(names) or config.size("num_labels", 2)
-    return HeadSpec(
-        task=task,
-        dense_activation=first_row_activation if task is Task.SEQUENCE_CLASS else None,
-        bias=True,
-        labels=tuple(str(names.get(str(index), f"LABEL_{index}")) for index in range(count)),
-        multi_label=config.text("problem_type", "") == "multi_label_classification",
-    )
+    activation = first_row_activation if task is Task.SEQUENCE_CLASS else None
+    return read_classes(config, task, dense_activation=activation, bias=True, dropout=dropout)
 
 
 def embedding_weights(spec: Spec) -> Iterator[Weight]:

@@ -3,10 +3,11 @@
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from stretto.errors import CheckpointError
 from stretto.models.config import Config
-from stretto.models.spec import Spec, Task
+from stretto.models.spec import HeadSpec, Spec, Task
 from stretto.models.weights import Weight
 
 
@@ -20,11 +21,18 @@ class Family:
     prefix: str  # starts the names of the body's tensors, in some checkpoints
     token_tables: tuple[str, ...] = ()  # the names that the token table may be stored under
     output_matrix: str = "lm_head.weight"
+    outside_body: str = r"(lm_head|classifier|score)\..*"  # the names that never have the prefix
     strays: str  # a regular expression for tensors that mean nothing where the table does not ask for them
 
     def canonical_name(self, stored: str) -> str:
         """Old checkpoints call a norm's weight and bias gamma and beta."""
         return re.sub(r"\.beta$", ".bias", re.sub(r"\.gamma$", ".weight", stored.removeprefix(self.prefix)))
+
+    def saved_names(self, weight: Weight, spec: Spec) -> list[str]:
+        """A head's bias is written under each of its names, since transformers ties one to another. A matrix is not."""
+        names = (weight.theirs, *weight.aliases) if weight.ours == "head.bias" else (weight.theirs,)
+        prefix = "" if spec.task in (None, Task.POOLING) else self.prefix
+        return [name if re.fullmatch(self.outside_body, name) else prefix + name for name in names]
 
     def task_of(self, config: Config, generates_by_default: bool) -> Task | None:
         classes = config.items("architectures")
@@ -64,3 +72,28 @@ def blocks(
             for at, part in enumerate(parts):
                 span = slice(at * rows, (at + 1) * rows) if len(parts) > 1 else slice(None)
                 yield from module(f"{ours}.blocks.{index}.{name}", f"{theirs.format(index)}.{part}", bias, span)
+
+
+def read_classes(config: Config, task: Task, **rest: Any) -> HeadSpec:
+    names = config.section("id2label").values
+    count = len(names) or config.size("num_labels", 2)
+    labels = tuple(str(names.get(str(index), f"LABEL_{index}")) for index in range(count))
+    problem = config.text("problem_type", "").replace("single_label_classification", "")
+    return HeadSpec(task=task, labels=labels, problem=problem, **rest)
+
+
+def decoder_tasks(name: str, generating: str) -> dict[str, Task | None]:
+    return {
+        f"{name}Model": None,
+        generating: Task.NEXT_TOKEN,
+        f"{name}ForSequenceClassification": Task.SEQUENCE_CLASS,
+        f"{name}ForTokenClassification": Task.TOKEN_CLASS,
+    }
+
+
+def read_decoder_head(config: Config, task: Task | None, tied: bool) -> HeadSpec | None:
+    if task is Task.TOKEN_CLASS:
+        return read_classes(config, task, bias=True, dropout=config.rate("classifier_dropout", 0.1))
+    if task is Task.SEQUENCE_CLASS:
+        return read_classes(config, task)
+    return HeadSpec(task=task, tied=config.flag("tie_word_embeddings", tied)) if task else None

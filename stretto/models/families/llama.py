@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator
 import torch
 
 from stretto.models.config import Config
-from stretto.models.families.family import Family, module
+from stretto.models.families.family import Family, decoder_tasks, module, read_decoder_head
 from stretto.models.rope import read_rope
-from stretto.models.spec import HeadSpec, LayerSpec, Spec, StackSpec, Task
+from stretto.models.spec import Dropout, LayerSpec, Spec, StackSpec, Task
 from stretto.models.weights import Weight
 
 
@@ -56,6 +56,7 @@ def _read_shared(config: Config, **defaults: int) -> StackSpec:
         qkv_bias=False,
         out_bias=False,
         mlp_bias=False,
+        dropout=Dropout(attention_weights=config.rate("attention_dropout", 0)),
     )
 
 
@@ -92,6 +93,8 @@ def weight_table(model: Spec) -> Iterator[Weight]:
     if spec.head_norm:
         gains |= {"query_gain": "self_attn.q_norm", "key_gain": "self_attn.k_norm"}
 
+    if model.head and model.head.labels:
+        yield from module("head", "score", model.head.bias)
     yield Weight("body.norm.weight", "norm.weight")
     for layer in range(len(spec.layers)):
         for ours, theirs in gains.items():
@@ -102,14 +105,14 @@ def weight_table(model: Spec) -> Iterator[Weight]:
 
 def _family(name: str, read_body: Callable[[Config], StackSpec]) -> Family:
     def read_spec(config: Config, task: Task | None) -> Spec:
-        head = HeadSpec(task=task, tied=config.flag("tie_word_embeddings", False)) if task else None
+        head = read_decoder_head(config, task, tied=False)
         # Activations come close to fp16's limit, or pass it.
         return Spec(vocabulary=config.size("vocab_size"), body=read_body(config), head=head, half_dtype=torch.bfloat16)
 
     return Family(
         read_spec=read_spec,
         weight_table=weight_table,
-        tasks={f"{name}Model": None, f"{name}ForCausalLM": Task.NEXT_TOKEN},
+        tasks=decoder_tasks(name, f"{name}ForCausalLM"),
         prefix="model.",
         token_tables=("embed_tokens.weight",),
         strays=r"(layers\.\d+\.self_attn\.)?rotary_emb\.inv_freq",

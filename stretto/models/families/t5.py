@@ -8,7 +8,7 @@ import torch
 from stretto.models.config import Config
 from stretto.models.families.family import Family, blocks, module
 from stretto.models.relative import RelativeBuckets
-from stretto.models.spec import HeadSpec, LayerSpec, Spec, StackSpec, Task
+from stretto.models.spec import Dropout, HeadSpec, LayerSpec, Spec, StackSpec, Task
 from stretto.models.weights import Weight
 
 LEAST_CONTEXT = 2048  # relative positions set no limit, and these models are used well past their n_positions
@@ -31,6 +31,7 @@ def read_spec(config: Config, task: Task | None) -> Spec:
         raise config.unsupported("feed_forward_proj")
     layer, width = LayerSpec(attention_scale=1.0), config.size("d_model")
     buckets = config.size("relative_attention_num_buckets", 32), config.size("relative_attention_max_distance", 128)
+    rate = config.rate("dropout_rate", 0.1)
     encoder = StackSpec(
         context=max(config.size("n_positions", 1), LEAST_CONTEXT),
         width=width,
@@ -48,6 +49,7 @@ def read_spec(config: Config, task: Task | None) -> Spec:
         out_bias=False,
         mlp_bias=False,
         positions=RelativeBuckets(*buckets),
+        dropout=Dropout(*[rate] * len(dataclasses.fields(Dropout))),
     )
     layers = (layer,) * config.size("num_decoder_layers", len(encoder.layers))
     # A config saved anew says "tied" for every T5, and keeps what the old flag meant in scale_decoder_outputs.
@@ -59,7 +61,7 @@ def read_spec(config: Config, task: Task | None) -> Spec:
         body=dataclasses.replace(encoder, layers=layers, causal=True, cross_attention=True),
         start_token=config.integer("decoder_start_token_id", 0),
         pad_token=config.integer("pad_token_id", 0),
-        head=HeadSpec(task=task, tied=tied, scale=scale) if task else None,
+        head=HeadSpec(task=task, tied=tied, scale=scale, dropout=rate) if task else None,
         half_dtype=torch.bfloat16,  # activations pass fp16's limit
     )
 

@@ -25,9 +25,14 @@ def read_spec(config: Config, task: Task | None) -> Spec:
     patches = Patches(config.size("image_size", 224), config.size("patch_size", 16), config.size("num_channels", 3))
     context = 1 + (patches.image_size // patches.patch_size) ** 2
     body = encoders.read_bert_stack(
-        config, context=context, patches=patches, post_norm=False, qkv_bias=config.flag("qkv_bias", True)
+        config,
+        usual_dropout=0,
+        context=context,
+        patches=patches,
+        post_norm=False,
+        qkv_bias=config.flag("qkv_bias", True),
     )
-    return Spec(vocabulary=0, body=body, head=encoders.read_head(config, task, None, None), half_dtype=torch.float16)
+    return Spec(vocabulary=0, body=body, head=encoders.read_head(config, task, None, None, 0), half_dtype=torch.float16)
 
 
 def weight_table(spec: Spec) -> Iterator[Weight]:
