@@ -58,8 +58,9 @@ def exact_match(model: stretto.models.Transformer, pairs: Pairs) -> float:
 
 
 @torch.no_grad()
-def draw_attention(model: stretto.models.Transformer, pair: Sequence[str], file: Path) -> None:
-    source, target = model.tokenizer.encode_batch(list(pair))
+def draw_attention(
+    model: torch.nn.Module, source: tokenizers.Encoding, target: tokenizers.Encoding, file: Path
+) -> None:
     out = model(torch.tensor([source.ids]), labels=torch.tensor([target.ids]), output_attentions=True)
     figure = Figure(figsize=(3 + len(target.ids) / 5, 2 + len(source.ids) / 5), layout="constrained")
     axes = figure.subplots()
@@ -106,7 +107,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     wrong = loop.train(model, loop.bucketed(examples(training), args, by="labels"), share_wrong, args)
     if loop.RANK == 0:
         model.save_pretrained(args.output / "model")
-        draw_attention(model, validation[0], args.output / "attention.png")
+        draw_attention(model, *tokenizer.encode_batch(list(validation[0])), args.output / "attention.png")
         print(f"exact match: validation {1 - wrong:.1%}, test {exact_match(model, test):.1%} of {len(test)}")
 
 

@@ -2,6 +2,7 @@ import dataclasses
 import functools
 import io
 import json
+import os
 import sys
 
 import numpy as np
@@ -90,6 +91,21 @@ def test_a_bad_line_is_named_and_loses_nothing(run, checkpoint, tmp_path, monkey
     assert np.load(tmp_path / "out.partial.npy").shape == (3, 24)
     assert run("embed", checkpoint("bert-body"), "--output", output, "--truncate", stdin=lines)[0] == 0
     assert np.load(output).shape == (4, 24)
+
+
+def test_an_output_that_is_a_link_or_a_pipe_stays_one(run, checkpoint, tmp_path):
+    (tmp_path / "link").symlink_to(tmp_path / "target")
+    os.mkfifo(tmp_path / "pipe")
+    reader = os.open(tmp_path / "pipe", os.O_RDONLY | os.O_NONBLOCK)
+    for name in ("link", "pipe"):
+        assert run("embed", checkpoint("bert-body"), "a", "--output", tmp_path / name)[0] == 0
+    assert os.read(reader, 9999) == (tmp_path / "target").read_bytes() != b""
+    os.close(reader)
+
+
+def test_lines_before_a_bad_byte_are_kept(run, checkpoint):
+    code, out, _ = run("embed", checkpoint("bert-body"), stdin=b"a\nb\n\xff\nc\n")
+    assert (code, len(out.splitlines())) == ("Error: Line 3 of the input is not UTF-8", 2)
 
 
 @pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "cp1252"])

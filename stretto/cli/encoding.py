@@ -67,9 +67,11 @@ def classify(
     if output is not None and output.suffix == ".npy":
         raise typer.BadParameter("classify writes JSON Lines, not .npy")
     lines = _inputs(inputs, file, output)
-    with Engine(model, **flags) as engine, _open(output) as sink:
-        results = ([dataclasses.asdict(each) for each in result] for block in _results(lines, run) for result in block)
-        _write_lines(sink, ({"label": best[0]["label"], "score": best[0]["score"], "labels": best} for best in results))
+    with Engine(model, **flags) as engine:
+        run([])  # a model with no such head is refused before any file is made
+        ranked = ([*map(dataclasses.asdict, result)] for block in _results(lines, run) for result in block)
+        with _open(output) as sink:
+            _write_lines(sink, ({"label": x[0]["label"], "score": x[0]["score"], "labels": x} for x in ranked))
 
 
 def _inputs(arguments: list[str] | None, file: Path | None, output: Path | None) -> Iterator[str]:
@@ -77,6 +79,8 @@ def _inputs(arguments: list[str] | None, file: Path | None, output: Path | None)
         raise typer.BadParameter("give either inputs or --input")
     if file and output and output.exists() and output.samefile(file):
         raise typer.BadParameter("--output would replace --input")
+    if output and output.suffix in (".npz", ".csv", ".tsv", ".parquet", ".pt"):
+        raise typer.BadParameter(f"--output is written as .npy or JSON Lines, not {output.suffix}")
     return iter(arguments or read_lines(file))
 
 
@@ -86,19 +90,26 @@ def _results(inputs: Iterator[str], run: Callable[[list[str]], Any]) -> Iterator
     columns = (rich.progress.BarColumn(), "{task.completed:,} inputs", rich.progress.TimeElapsedColumn())
     with rich.progress.Progress(*columns, console=console, transient=True, redirect_stdout=False) as progress:
         bar = progress.add_task("", total=None)
-        while block := list(itertools.islice(inputs, BLOCK_LINES)):
-            failure = None
+        while True:
+            block: list[str] = []
+            failure: ValueError | None = None
+            try:
+                block.extend(itertools.islice(inputs, BLOCK_LINES))
+            except ValueError as error:
+                failure = error
             while True:
                 try:
                     results = run(block)
                     break
                 except InputError as error:
-                    block, failure = block[: error.index], error
+                    block, failure = block[: error.index], ValueError(f"Line {done + error.index + 1} {error.problem}")
             yield results
             done += len(block)
             progress.update(bar, completed=done)
             if failure:
-                raise ValueError(f"Line {done + 1} {failure.problem}")
+                raise failure
+            if len(block) < BLOCK_LINES:
+                break
     seconds = time.perf_counter() - start
     print(f"{done} inputs in {seconds:.2f} s: {done / seconds:.1f} a second", file=sys.stderr)
 
@@ -109,6 +120,11 @@ def _open(output: Path | None) -> Iterator[BinaryIO]:
     if output is None:
         yield sys.stdout.buffer
         return
+    if output.exists() and not output.is_file():  # a pipe or a device is written to, never replaced
+        with output.open("wb") as sink:
+            yield sink
+        return
+    output = output.resolve()
     partial = output.with_stem(f"{output.stem}.partial")
     with partial.open("wb") as sink:
         try:

@@ -7,7 +7,6 @@ import json
 import re
 import secrets
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any, NoReturn
 
 import jinja2
@@ -16,7 +15,7 @@ import tokenizers
 
 from stretto.engine.text import Tokenizer
 from stretto.errors import CheckpointError
-from stretto.models.checkpoint import read_json
+from stretto.models.checkpoint import Files
 
 Message = Mapping[str, Any]
 
@@ -24,10 +23,10 @@ Message = Mapping[str, Any]
 class ChatTemplate:
     """Only the template can write a control token. One that is typed into a message is encoded as plain text."""
 
-    def __init__(self, folder: Path, tokenizer: Tokenizer) -> None:
-        config = read_json(folder / "special_tokens_map.json") | read_json(folder / "tokenizer_config.json")
+    def __init__(self, files: Files, tokenizer: Tokenizer) -> None:
+        config = files.json("special_tokens_map.json") | files.json("tokenizer_config.json")
         self._tokenizer = tokenizer
-        self._template = _compile(_read_source(folder, config))
+        self._template = _compile(_read_source(files, config))
         tokens = {name: value.get("content") if isinstance(value, dict) else value for name, value in config.items()}
         self._variables = {
             name: text for name, text in tokens.items() if name.endswith("_token") and isinstance(text, str)
@@ -91,9 +90,9 @@ def _plain_message(index: int, message: Message) -> Message:
     return {**message, "content": content}
 
 
-def _read_source(folder: Path, config: Mapping[str, Any]) -> str:
-    if (file := folder / "chat_template.jinja").is_file():
-        return file.read_text(encoding="utf-8-sig")
+def _read_source(files: Files, config: Mapping[str, Any]) -> str:
+    if "chat_template.jinja" in files:
+        return files.text("chat_template.jinja")
     source = config.get("chat_template")
     if isinstance(source, list):
         source = next((entry.get("template") for entry in source if entry.get("name") == "default"), None)

@@ -68,7 +68,7 @@ class Engine:
         if max_context is not None:
             check_number("max_context", max_context, int, 2, served.reader.spec.context)
         self.device, self.dtype, self.tasks = served.device, served.dtype, _tasks(served.spec)
-        self.tokenizer = find_tokenizer(served.folder)
+        self.tokenizer = find_tokenizer(served.files)
         batch_tokens = encoding_tokens(self.device, max_step_tokens)
         self._encoder: Encoder | None = Encoder(served, self.tokenizer, batch_tokens, max_context, cuda_graphs)
         self._generator = None

@@ -23,14 +23,14 @@ class Generator:
         self, model: Transformer, tokenizer: Tokenizer | None, limits: Limits, use_graphs: bool, borrowed: bool
     ) -> None:
         self.limits, self._tokenizer, self._vocabulary = limits, tokenizer, model.spec.vocabulary
-        self._defaults, self._eos_tokens = read_generation_config(model.folder)
+        self._defaults, self._eos_tokens = read_generation_config(model.files, model.config)
         self._start_token = model.spec.start_token
         if self._start_token is not None and self._defaults.get("decoder_start_token_id") is not None:
             self._start_token = check_number(
                 "decoder_start_token_id", self._defaults["decoder_start_token_id"], int, 0, self._vocabulary - 1
             )
         self.prompts = PromptEncoder(
-            model.folder, tokenizer, self._vocabulary, limits.context, model.encoder is not None
+            model.files, tokenizer, self._vocabulary, limits.context, model.encoder is not None
         )
         self.loop = Loop(Runner(model, limits, self._eos_tokens, use_graphs), borrowed_weights=borrowed)
 

@@ -1,6 +1,8 @@
 """CUDA graphs of a model's work, which last for as long as its weights stay where they are."""
 
 import functools
+import itertools
+import operator
 import threading
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -26,6 +28,10 @@ class Graphs:
         self.replays: dict[Hashable, Callable[[], Tensor]] = {}
         self._pool: Any = None
         self._weights: list[Tensor] = []  # held, so that a graph never outlives the memory that it reads
+        self._tables: list[dict[str, Any]] = []
+        self._entries: list[Any] = []
+        self._tensors: list[Tensor] = []
+        self._addresses: list[int] = []
         self._versions: list[int] = []
         self.notice_new_weights()
 
@@ -47,9 +53,21 @@ class Graphs:
 
     def notice_new_weights(self) -> bool:
         """Whether the weights have changed since the last call. If they have moved, the graphs are dropped."""
-        weights = [*self._model.parameters(), *self._model.buffers()]
+        # Walking the modules takes as long as a small model's step, so it is done only if an entry has changed.
+        entries = [*itertools.chain.from_iterable(map(dict.values, self._tables))]
+        if len(entries) != len(self._entries) or not all(map(operator.is_, entries, self._entries)) or not entries:
+            self._tables = [
+                x
+                for module in self._model.modules()
+                for x in (module._parameters, module._buffers, module._modules)
+                if x
+            ]
+            self._entries = [*itertools.chain.from_iterable(map(dict.values, self._tables))]
+            self._tensors = [entry for entry in self._entries if isinstance(entry, Tensor)]
+        weights = self._tensors
         versions = [weight._version for weight in weights]
-        moved = [weight.data_ptr() for weight in weights] != [weight.data_ptr() for weight in self._weights]
+        addresses = [*map(Tensor.data_ptr, weights)]
+        moved, self._addresses = addresses != self._addresses, addresses
         if moved:
             self.synchronize()
             self.replays.clear()

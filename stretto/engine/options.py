@@ -6,13 +6,12 @@ import math
 import numbers
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, Literal
 
 from stretto.engine.grammar import schema_of
 from stretto.errors import CheckpointError
 from stretto.kernels.sampling import MAX_BEAMS, MAX_TOP_LOGPROBS
-from stretto.models.checkpoint import read_json
+from stretto.models.checkpoint import Files
 
 DEFAULT_MAX_NEW_TOKENS = 256
 MAX_SAMPLES = 4096
@@ -112,13 +111,11 @@ _NAMES = [option.name for option in dataclasses.fields(Options)]
 _ALIASES = {"num_return_sequences": "n", "stop_strings": "stop"}
 
 
-def read_generation_config(folder: Path | None) -> tuple[dict[str, Any], frozenset[int]]:
+def read_generation_config(files: Files, model_config: Mapping[str, Any]) -> tuple[dict[str, Any], frozenset[int]]:
     """A checkpoint's default options and its end-of-sequence tokens. Older ones keep both in config.json."""
-    if folder is None:
-        return {}, frozenset()
-    model_config = read_json(folder / "config.json")
-    config = read_json(folder / "generation_config.json") or model_config
-    if config is model_config and config.get("max_length") == 20:
+    own = files.json("generation_config.json")
+    config = own or dict(model_config)
+    if not own and config.get("max_length") == 20:
         del config["max_length"]  # transformers' own default, which it used to write into every config
     eos = config.get("eos_token_id", model_config.get("eos_token_id"))
     eos_tokens = [] if eos is None else eos if isinstance(eos, list) else [eos]

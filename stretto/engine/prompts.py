@@ -3,11 +3,11 @@
 import functools
 import numbers
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from stretto.engine.chat import ChatTemplate, Message
 from stretto.engine.text import Tokenizer
+from stretto.models.checkpoint import Files
 
 Prompt = str | Sequence[int]
 MAX_CHARACTERS_PER_TOKEN = 256  # far above any real text: past it, a text is refused without being tokenised
@@ -54,10 +54,10 @@ def check_token_ids(tokens: Sequence[Any], vocabulary: int) -> list[int]:
 
 class PromptEncoder:
     def __init__(
-        self, folder: Path | None, tokenizer: Tokenizer | None, vocabulary: int, context: int, is_source: bool
+        self, files: Files, tokenizer: Tokenizer | None, vocabulary: int, context: int, is_source: bool
     ) -> None:
         """A decoder's prompt shares the context with what is generated. An encoder's source has all of it."""
-        self._folder, self._tokenizer, self._vocabulary = folder, tokenizer, vocabulary
+        self._files, self._tokenizer, self._vocabulary = files, tokenizer, vocabulary
         self._longest = context if is_source else context - 1
         self._advice = f"the context limit is {context} tokens"
         self._advice += "" if is_source else ", of which at least one must be left to generate"
@@ -93,8 +93,7 @@ class PromptEncoder:
     @functools.cached_property
     def _template(self) -> ChatTemplate:
         tokenizer = require_tokenizer(self._tokenizer, "Chat")
-        assert self._folder is not None
-        return ChatTemplate(self._folder, tokenizer)
+        return ChatTemplate(self._files, tokenizer)
 
 
 def _as_list(value: Any) -> Any:

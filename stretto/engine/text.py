@@ -1,35 +1,35 @@
 """Between text and token ids."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 import tokenizers
 
 from stretto.errors import CheckpointError
-from stretto.models.checkpoint import read_json
+from stretto.models.checkpoint import Files
 
 CONTEXT_TOKENS = 4  # decoded ahead of the new ones, since a token's text can depend on what precedes it
 INCOMPLETE = "\ufffd"  # what the first bytes of a character decode to
 
 
-def find_tokenizer(folder: Path | None) -> "Tokenizer | None":
+def find_tokenizer(files: Files) -> "Tokenizer | None":
     """The publisher's tokenizer.json or, failing that, the WordPiece tokenizer that a vocab.txt stands for."""
-    file = next(
-        (folder / name for name in ("tokenizer.json", "vocab.txt") if folder and (folder / name).is_file()), None
+    for name in ("tokenizer.json", "vocab.txt"):
+        if name in files:
+            try:
+                return Tokenizer(
+                    tokenizers.Tokenizer.from_str(_word_piece(files) if name == "vocab.txt" else files.text(name))
+                )
+            except Exception as error:  # tokenizers raises nothing narrower
+                raise CheckpointError(f"{name} cannot be read: {error}") from error
+    return None
+
+
+def _word_piece(files: Files) -> str:
+    vocabulary, config, added = (
+        files.text("vocab.txt"),
+        files.json("tokenizer_config.json"),
+        files.json("added_tokens.json"),
     )
-    if file is None:
-        return None
-    try:
-        text = file.read_text(encoding="utf-8-sig")
-        return Tokenizer(
-            tokenizers.Tokenizer.from_str(text if file.suffix == ".json" else _word_piece(text, file.parent))
-        )
-    except Exception as error:  # tokenizers raises nothing narrower
-        raise CheckpointError(f"{file} cannot be read: {error}") from error
-
-
-def _word_piece(vocabulary: str, folder: Path) -> str:
-    config, added = read_json(folder / "tokenizer_config.json"), read_json(folder / "added_tokens.json")
     if "Japanese" in str(config.get("tokenizer_class")):
         raise ValueError(f"Stretto does not implement {config['tokenizer_class']}")
     built = tokenizers.BertWordPieceTokenizer(

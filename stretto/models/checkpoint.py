@@ -1,5 +1,6 @@
 """Finds a checkpoint's files, in a folder or on the Hugging Face Hub. Only JSON, templates and safetensors are read."""
 
+import io
 import json
 import os
 from dataclasses import dataclass
@@ -11,8 +12,7 @@ import huggingface_hub
 from stretto.errors import CheckpointError
 
 WEIGHTS, WEIGHTS_INDEX = "model.safetensors", "model.safetensors.index.json"
-_SMALL_FILES = [
-    "config.json",
+_COMPANIONS = [
     "generation_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
@@ -25,7 +25,6 @@ _SMALL_FILES = [
     "sentence_bert_config.json",
     "config_sentence_transformers.json",
     "*Pooling/config.json",
-    WEIGHTS_INDEX,
 ]
 
 
@@ -43,10 +42,14 @@ class Checkpoint:
         elif not isinstance(source, str) or path.exists() or path.is_absolute() or source.startswith("."):
             raise CheckpointError(f"{source} is not a folder")
         else:
-            checkpoint = cls(_download(source, _SMALL_FILES), source)
+            checkpoint = cls(_download(source, ["config.json", WEIGHTS_INDEX, *_COMPANIONS]), source)
         if not (checkpoint.folder / "config.json").is_file():
             raise CheckpointError(f"{source} has no config.json")
         return checkpoint
+
+    def companions(self) -> "Files":
+        found = (file for pattern in _COMPANIONS for file in self.folder.glob(pattern))
+        return Files({file.relative_to(self.folder).as_posix(): file.read_bytes() for file in found})
 
     def weight_files(self) -> list[Path]:
         names = [WEIGHTS]
@@ -69,26 +72,29 @@ class Checkpoint:
         return files
 
 
-def companion_files(folder: Path | None) -> dict[str, bytes]:
-    """The contents of a checkpoint's tokenizer and settings, by relative name: what a saved copy of it keeps."""
-    patterns = [pattern for pattern in _SMALL_FILES if pattern not in ("config.json", WEIGHTS_INDEX)]
-    if folder is None:
-        return {}
-    return {
-        file.relative_to(folder).as_posix(): file.read_bytes() for pattern in patterns for file in folder.glob(pattern)
-    }
+class Files(dict[str, bytes]):
+    """A checkpoint's tokenizer and settings, by relative name. They are read once, so its folder may then go."""
+
+    def json(self, name: str, kind: type = dict) -> Any:
+        """The object, or list, in a JSON file, or an empty one if there is no such file."""
+        return _parse(name, self[name], kind) if name in self else kind()
+
+    def text(self, name: str) -> str:
+        return io.TextIOWrapper(io.BytesIO(self[name]), encoding="utf-8-sig").read()
 
 
-def read_json(path: Path, kind: type = dict) -> Any:
-    """The object, or list, in a JSON file, or an empty one if there is no such file."""
-    if not path.is_file():
-        return kind()
+def read_json(path: Path) -> Any:
+    """The object in a JSON file, or an empty one if there is no such file."""
+    return _parse(path, path.read_bytes(), dict) if path.is_file() else {}
+
+
+def _parse(name: object, content: bytes, kind: type) -> Any:
     try:
-        values = json.loads(path.read_bytes())
+        values = json.loads(content)
     except ValueError as error:
-        raise CheckpointError(f"{path} is not valid JSON: {error}") from error
+        raise CheckpointError(f"{name} is not valid JSON: {error}") from error
     if not isinstance(values, kind):
-        raise CheckpointError(f"{path} must hold a JSON {'object' if kind is dict else 'list'}")
+        raise CheckpointError(f"{name} must hold a JSON {'object' if kind is dict else 'list'}")
     return values
 
 

@@ -4,6 +4,7 @@ import torch
 from torch import nn
 
 from stretto.models.block import Block
+from stretto.models.transformer import Transformer
 
 USUAL_STD, USUAL_WIDTH = 0.02, 768  # GPT-2's and BERT's. Other widths keep the same size of activations
 
@@ -18,6 +19,8 @@ def initialize(model: nn.Module, generator: torch.Generator | None = None) -> No
             parameter.normal_(std=std, generator=generator)
         else:
             parameter.fill_(0 if name.endswith("bias") else 1)
+    if isinstance(model, Transformer) and model.spec.head and model.spec.head.tied and model.token_table is not None:
+        model.token_table.div_(model.spec.head.scale)  # so that a scaled head's logits start as large as any other's
     for block in blocks:
         # Each branch adds less in a deeper model, so the residual stream grows as in a shallow one.
         for projection in (block.out, block.down):

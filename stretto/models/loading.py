@@ -9,7 +9,7 @@ from typing import Any
 import tokenizers
 import torch
 
-from stretto.models.checkpoint import Checkpoint, read_json
+from stretto.models.checkpoint import Checkpoint, Files, read_json
 from stretto.models.config import Config
 from stretto.models.devices import DeviceLike, DtypeLike, check_fits, resolve_device, resolve_dtype
 from stretto.models.families import family_of
@@ -72,12 +72,14 @@ def create(
         tasks = family_of(Config(values)).tasks.values()
         usual = "classify" if labels else next(name for name, kind in TASKS.items() if kind in tasks)
         values = _for_task(values, task or usual, labels)
-    model = Transformer(*_plan(values, resolve_device(device), dtype, for_serving=False), values)
+    model = Transformer(*_plan(values, resolve_device(device), dtype, for_serving=False), values, Files())
     if tokenizer and tokenizer.get_vocab_size() > model.spec.vocabulary:
         raise ValueError(
             f"The tokenizer has {tokenizer.get_vocab_size()} tokens, but vocab_size is {model.spec.vocabulary}"
         )
-    model.tokenizer = tokenizer
+    if tokenizer:
+        model.files["tokenizer.json"] = tokenizer.to_str().encode()
+        model.files["tokenizer_config.json"] = b'{"tokenizer_class": "PreTrainedTokenizerFast"}'  # follows that file
     initialize(model)
     return model
 
@@ -96,13 +98,13 @@ def build(
     values = read_json(checkpoint.folder / "config.json")
     spec, placement = _plan(values, device, dtype, for_serving)
     if random_weights:
-        model = Transformer(spec, placement, values, checkpoint.folder)
+        model = Transformer(spec, placement, values, checkpoint.companions())
         initialize(model, torch.Generator(device).manual_seed(0))
         return model.eval()
     family = family_of(Config(values))
     stored = list_tensors(checkpoint.weight_files(), family.canonical_name)
     spec = _settle_head(spec, family, stored)
-    model = Transformer(spec, placement, values, checkpoint.folder)
+    model = Transformer(spec, placement, values, checkpoint.companions())
     read_weights(model, family.weights(spec), stored, family.strays)
     return model.eval()
 
@@ -116,7 +118,8 @@ def _plan(values: dict[str, Any], device: torch.device, dtype: DtypeLike, for_se
     spec = family.read_spec(config, family.task_of(config, for_serving))
     dtype = resolve_dtype(dtype, spec.half_dtype if for_serving and device.type == "cuda" else torch.float32)
     size = sum(
-        weight.nbytes for weight in Transformer(spec, Placement(torch.device("meta"), dtype), values).parameters()
+        weight.nbytes
+        for weight in Transformer(spec, Placement(torch.device("meta"), dtype), values, Files()).parameters()
     )
     check_fits(f"The model in {dtype}", size, device, "Choose a smaller model, a 16-bit dtype or another device")
     return spec, Placement(device, dtype)

@@ -2,17 +2,15 @@
 
 import dataclasses
 import os
-from pathlib import Path
 from typing import Any
 
-import tokenizers
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from stretto.models.batch import Batch, Probe, Source
 from stretto.models.block import Block
-from stretto.models.checkpoint import companion_files
+from stretto.models.checkpoint import Files
 from stretto.models.config import Config
 from stretto.models.families import family_of
 from stretto.models.head import IGNORED_LABEL, Head
@@ -25,11 +23,10 @@ from stretto.models.stack import Cache, Stack
 
 
 class Transformer(nn.Module):
-    def __init__(self, spec: Spec, placement: Placement, config: dict[str, Any], folder: Path | None = None) -> None:
-        """`config` is the config.json that gave `spec`. `folder` holds the tokenizer and the other settings."""
+    def __init__(self, spec: Spec, placement: Placement, config: dict[str, Any], files: Files) -> None:
+        """`config` is the config.json that gave `spec`. `files` are the tokenizer and the other settings."""
         super().__init__()
-        self.spec, self.config, self.folder = spec, config, folder
-        self.tokenizer: tokenizers.Tokenizer | None = None  # stands in for the folder's
+        self.spec, self.config, self.files = spec, config, files
         self.token_table = placement.parameter(spec.vocabulary, spec.body.input_width) if spec.vocabulary else None
         self.encoder = Stack(spec.encoder, placement) if spec.encoder else None
         self.body = Stack(spec.body, placement)
@@ -59,12 +56,7 @@ class Transformer(nn.Module):
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
         """Write a Hugging Face checkpoint, with the tokenizer and settings that the model came with."""
-        family, files = family_of(Config(self.config)), companion_files(self.folder)
-        if self.tokenizer is not None:
-            files["tokenizer.json"] = self.tokenizer.to_str().encode()
-            files["tokenizer_config.json"] = (
-                b'{"tokenizer_class": "PreTrainedTokenizerFast"}'  # which follows that file
-            )
+        family = family_of(Config(self.config))
         config = {name: value for name, value in self.config.items() if name != "torch_dtype"}
         config["dtype"] = str(self.dtype).removeprefix("torch.")
         tensors = {
@@ -72,7 +64,7 @@ class Transformer(nn.Module):
             for weight in family.weights(self.spec)
             for name in family.saved_names(weight, self.spec)
         }
-        write_checkpoint(folder, config, tensors, files.items())
+        write_checkpoint(folder, config, tensors, self.files.items())
 
     def logits(self, last_state: Tensor, overlap: bool = False, may_drop: bool = False) -> Tensor:
         """The head's fp32 output for the chosen rows of the body's last state."""

@@ -1,7 +1,9 @@
+import itertools
 import json
 
 import numpy as np
 import pytest
+import tokenizers
 import torch
 import transformers
 from PIL import Image
@@ -89,6 +91,26 @@ def test_older_pooling_files_normalising_and_the_length_limit(make_engine, own_c
     np.testing.assert_allclose(engine.embed(TEXTS, truncate=True)[3], expected / np.linalg.norm(expected), **CLOSE)
 
 
+def test_fewer_columns_and_truncation_on_the_left_from_a_folder_that_is_gone(make_engine, own_checkpoint, tmp_path):
+    folder = sentence_transformer(own_checkpoint("bert-body"), limit=4, pooling_mode="cls")
+    (folder / "config_sentence_transformers.json").write_text('{"truncate_dim": 5}')
+    (folder / "tokenizer_config.json").write_text('{"truncation_side": "left"}')
+    engine = make_engine(folder)
+    folder.rename(tmp_path / "moved")
+    np.testing.assert_allclose(engine.embed("a b the fox", truncate=True), states("the fox")[0, :5], **CLOSE)
+
+
+def test_warming_up_captures_every_bucket(make_engine):
+    engine = make_engine("bert-classes")
+    graphs = engine._encoder.runner.graphs
+    graphs.on_kernels = True  # so that there is something to warm on a CPU
+    engine.warm_up()
+    captured = set(graphs.replays)
+    for count, words in itertools.product((1, 2, 5, 8, 9, 33, 64), (0, 1, 7, 15, 40)):
+        engine.classify(["a " * words] * count)
+    assert graphs.replays.keys() == captured
+
+
 def test_a_module_that_we_lack_is_not_skipped(make_engine, own_checkpoint):
     folder = sentence_transformer(own_checkpoint("bert-body"), ("Transformer", "Pooling", "Dense"), pooling_mode="cls")
     with pytest.raises(stretto.CheckpointError, match="type Dense"):
@@ -131,7 +153,7 @@ def test_rerank_truncates_pairs_as_transformers_does(query, document, make_engin
     query, documents = "q " * query, ["the fox", "d " * document, ""]
     logits = [peer("bert-scorer", query, text, truncation=True, max_length=42).logits for text in documents]
     expected = sorted(((x.sigmoid().item(), index) for index, x in enumerate(logits)), reverse=True)
-    ranked = make_engine("bert-scorer").rerank(query, documents, truncate=True)
+    ranked = make_engine("bert-scorer").rerank(query, iter(documents), truncate=True)
     assert [(x.index, x.document) for x in ranked] == [(index, documents[index]) for _, index in expected]
     assert [x.score for x in ranked] == pytest.approx([score for score, _ in expected], abs=1e-5)
 
@@ -158,6 +180,14 @@ def test_tags_are_whole_words_with_offsets(make_engine):
     assert (
         [(tag.label, text[tag.start : tag.end]) for tag in tags] == expected == [(tag.label, tag.text) for tag in tags]
     )
+
+
+def test_punctuation_divides_words_where_the_tokenizer_does_not():
+    pieces = ["▁Par", "is", ",", "▁(", "Ber", "lin", ")"]
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.Unigram([(piece, -1.0) for piece in pieces], 0))
+    tokenizer.pre_tokenizer, text = tokenizers.pre_tokenizers.Metaspace(), "Paris, (Berlin)"
+    tags = tags_of(text, tokenizer.encode(text), ["B-LOC", "O", "O", "O", "B-LOC", "O", "O"], [1.0] * 7)
+    assert [tag.text for tag in tags] == ["Paris", "Berlin"]
 
 
 def test_tag_reads_each_words_first_token(make_engine):

@@ -42,6 +42,32 @@ def test_overlapped_graphs_equal_eager_steps_to_the_bit(shape, rows, make_engine
     assert runner_of(graphed).graphs.replays
 
 
+SOURCED = {
+    "bart": dict(model_type="bart", encoder_layers=2, decoder_layers=2, forced_eos_token_id=None),
+    "t5": dict(model_type="t5", num_layers=2),
+}
+
+
+@pytest.mark.parametrize("name", SOURCED)
+@pytest.mark.parametrize("requests", [1, 16])
+def test_overlapped_beam_searches_equal_eager_ones_to_the_bit(name, requests, make_engine, device, tmp_path):
+    transformers.AutoConfig.for_model(**SOURCED[name]).save_pretrained(tmp_path)
+    prompts, options = random_prompts(*[100] * requests), dict(num_beams=4, max_new_tokens=80, no_repeat_ngram_size=3)
+    graphed, eager = (
+        make_engine(tmp_path, device, None, random_weights=True, cuda_graphs=graphs, page_size=64, cache_tokens=16384)
+        for graphs in (True, False)
+    )
+    assert graphed.generate(prompts, **options) == eager.generate(prompts, **options)
+
+
+@pytest.mark.parametrize("tokens", [32, 512])
+def test_an_encoders_graph_equals_its_eager_run_to_the_bit(tokens, make_engine, device, tmp_path):
+    transformers.BertConfig(num_hidden_layers=3).save_pretrained(tmp_path)
+    graphed, eager = (make_engine(tmp_path, device, None, random_weights=True, cuda_graphs=x) for x in (True, False))
+    for text in random_prompts(*[tokens] * 20):
+        assert (graphed.embed(text) == eager.embed(text)).all()
+
+
 def test_16_bit_logprobs_stay_near_fp32(shape, make_engine, device):
     engine = make_engine(shape, device, None, random_weights=True, page_size=64, cache_tokens=8192)
     assert engine.dtype.itemsize == 2

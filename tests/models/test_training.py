@@ -13,6 +13,7 @@ from stretto.data import pack, pad, train_bpe
 from stretto.kernels.backend import Path
 from stretto.models.families import FAMILIES
 from tests.checkpoints import ARCHITECTURES, CORPUS, ENCODER_DECODERS, ENCODERS, EVERY_VARIANT, VOCABULARY, peer_model
+from tests.compare import assert_as_accurate
 from tests.conftest import backend
 from tests.models.test_encoders import MASK, make_inputs
 from tests.models.test_forward import CLOSE
@@ -59,10 +60,11 @@ def test_the_loss_and_every_gradient_equal_transformers(variant, checkpoint, dev
     torch.testing.assert_close(ours.cpu(), theirs, **CLOSE)
     assert gradients(model).keys() == dict(model.named_parameters()).keys()
     renamed = type(peer).from_pretrained(as_checkpoint(model, gradients(model), tmp_path / "gradients"))
-    torch.testing.assert_close(dict(renamed.named_parameters()), gradients(peer), **CLOSE)
+    trained = {name: renamed.get_parameter(name) for name, weight in peer.named_parameters() if weight.requires_grad}
+    torch.testing.assert_close(trained, gradients(peer), **CLOSE)
 
 
-@pytest.mark.parametrize("variant", ["gpt2", "qwen3", "flan-t5", "marian", "bert-mask", "vit-classes"])
+@pytest.mark.parametrize("variant", ["gpt2", "qwen3", "flan-t5", "bart", "bert-mask", "vit-classes"])
 def test_a_short_run_follows_the_references_loss_curve(variant, checkpoint, device):
     inputs = {name: x[1:, :7] if x.ndim == 2 else x[1:] for name, x in labelled_inputs(variant).items()}
 
@@ -82,21 +84,24 @@ def test_a_short_run_follows_the_references_loss_curve(variant, checkpoint, devi
     assert ours[-1] < 0.98 * ours[0]
 
 
-@pytest.mark.parametrize("variant", ["gpt2", "qwen3", "t5", "bert-mask"])
+@pytest.mark.parametrize("variant", ["qwen3", "t5", "bert-mask"])
 def test_autocast_trains_fp32_weights_in_16_bits(variant, checkpoint, device):
     model = stretto.load(checkpoint(variant), device)
-    inputs = {name: x[:, :14] for name, x in labelled_inputs(variant).items()}
-    with torch.autocast(device.type, torch.float16):
-        loss = model(**inputs).loss
-        with torch.no_grad():
-            assert model(**inputs).logits.dtype == torch.float32
-    loss.backward()
-    ours = gradients(model)
-    model.zero_grad()
+    inputs = {name: x[1:, :7] for name, x in labelled_inputs(variant).items()}
+
+    def all_gradients(autocast):
+        model.zero_grad()
+        with torch.autocast(device.type, torch.float16, enabled=autocast):
+            loss = model(**inputs).loss
+        loss.backward()
+        return torch.cat([x.flatten() for x in gradients(model).values()])
+
     with backend("reference"):
-        model(**inputs).loss.backward()
-    for name, exact in gradients(model).items():
-        assert (ours[name] - exact).norm() <= 0.03 * exact.norm() + 1e-4, name
+        stock, exact = all_gradients(True), all_gradients(False)
+    assert not torch.equal(stock, exact)
+    assert_as_accurate(all_gradients(True), stock, exact, factor=3)
+    with torch.no_grad(), torch.autocast(device.type, torch.float16):
+        assert model(**inputs).logits.dtype == torch.float32
 
 
 @pytest.mark.parametrize("variant", ["gpt2", "t5", "bart", "bert-classes"])

@@ -20,7 +20,6 @@ from stretto.engine.prompts import require_tokenizer
 from stretto.engine.text import Tokenizer
 from stretto.engine.transfer import upload
 from stretto.errors import GenerationError, InputError
-from stretto.models.checkpoint import read_json
 from stretto.models.transformer import Transformer
 
 MASK = "[MASK]"  # stands for the mask token of any model
@@ -39,13 +38,14 @@ class Encoder:
         self.runner = EncodingRunner(model, batch_tokens, use_graphs)
         self._model, self._tokenizer, spec = model, tokenizer, model.reader.spec
         self._labels = model.spec.head.labels if model.spec.head else ()
-        self._images = ImageReader(model.folder, spec.patches, spec.context) if spec.patches else None
+        self._images = ImageReader(model.files, spec.patches, spec.context) if spec.patches else None
         # sentence-transformers keeps its limit in its own config or, lately, in the tokenizer's.
-        own = self._settings("sentence_bert_config.json")
-        trained = own and (own.get("max_seq_length") or self._settings("tokenizer_config.json").get("model_max_length"))
+        own, tokenizing = model.files.json("sentence_bert_config.json"), model.files.json("tokenizer_config.json")
+        trained = own and (own.get("max_seq_length") or tokenizing.get("model_max_length"))
         limit = min(spec.context, trained or spec.context) if max_context is None else max_context
         self._lowercase = bool(own.get("do_lower_case"))
-        self._texts = TextReader(tokenizer, model.spec.vocabulary, spec.token_types, int(limit))
+        keeps_end = tokenizing.get("truncation_side") == "left"
+        self._texts = TextReader(tokenizer, model.spec.vocabulary, spec.token_types, int(limit), keeps_end)
 
     def embed(
         self,
@@ -78,7 +78,8 @@ class Encoder:
 
         if per_token:
             return list(self._each(items(), reduce, lambda item: item.length, layers))
-        embeddings = np.empty((len(inputs), stack.spec.width * len(layers or [0]) * len(pooling.modes)), np.float32)
+        width = stack.spec.width * len(layers or [0]) * len(pooling.modes)
+        embeddings = np.empty((len(inputs), min(width, pooling.columns or width)), np.float32)
         for index, embedding in enumerate(self._each(items(), reduce, lambda item: 1, layers)):
             embeddings[index] = embedding
         return embeddings
@@ -95,12 +96,13 @@ class Encoder:
         return results
 
     def rerank(self, query: str, documents: Sequence[str], truncate: bool) -> list[Ranked]:
+        documents = documents if isinstance(documents, str) else list(documents)
         if not isinstance(query, str) or isinstance(documents, str) or not all(isinstance(x, str) for x in documents):
             raise TypeError("rerank takes a string and a list of strings")
         # As in sentence-transformers, one output passes through a sigmoid unless the checkpoint says otherwise.
         config = self._model.config
         named = (
-            self._settings("config_sentence_transformers.json").get("activation_fn")
+            self._model.files.json("config_sentence_transformers.json").get("activation_fn")
             or config.get("sentence_transformers", {}).get("activation_fn")
             or config.get("sbert_ce_default_activation_function")
         )
@@ -161,10 +163,7 @@ class Encoder:
 
     @functools.cached_property
     def _pooling(self) -> Pooling:
-        return read_pooling(self._model.folder)
-
-    def _settings(self, name: str) -> dict[str, Any]:
-        return read_json(self._model.folder / name) if self._model.folder else {}
+        return read_pooling(self._model.files)
 
     def _items(self, inputs: Sequence[Any], truncate: bool) -> Iterable[Item]:
         return (

@@ -1,7 +1,6 @@
 """From image files or Pillow images to the pixels that a checkpoint was trained on."""
 
 import os
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -9,15 +8,15 @@ import torch
 
 from stretto.engine.encoding.runner import Item
 from stretto.errors import CheckpointError, InputError
-from stretto.models.checkpoint import read_json
+from stretto.models.checkpoint import Files
 from stretto.models.spec import Patches
 
 
 class ImageReader:
     """Follows preprocessor_config.json: a resize to the model's square with no crop, a rescale and a normalisation."""
 
-    def __init__(self, folder: Path | None, patches: Patches, tokens: int) -> None:
-        config = read_json(folder / "preprocessor_config.json") if folder else {}
+    def __init__(self, files: Files, patches: Patches, tokens: int) -> None:
+        config = files.json("preprocessor_config.json")
         config = {name: value for name, value in config.items() if value is not None}
         side = patches.image_size
         if config.get("do_center_crop") or config.get("size", side) not in (side, {"height": side, "width": side}):

@@ -1,7 +1,6 @@
 """How a checkpoint turns token states into one embedding, as its sentence-transformers files say."""
 
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 import torch.nn.functional as F
@@ -9,7 +8,7 @@ from torch import Tensor
 
 from stretto.errors import CheckpointError
 from stretto.models.batch import Batch
-from stretto.models.checkpoint import read_json
+from stretto.models.checkpoint import Files
 
 # Older files have a flag for each mode. Several modes are concatenated in this order.
 _MODE_FLAGS = {
@@ -27,21 +26,20 @@ class Pooling:
     modes: tuple[str, ...] = ("mean",)
     normalized: bool = False
     prefix: str = ""  # the checkpoint's default prompt
+    columns: int | None = None  # how many leading columns it keeps, after normalising
 
     def __call__(self, states: Tensor, batch: Batch) -> Tensor:
         """states: [tokens, width]. Gives fp32 [sequences, modes * width]."""
         pooled = torch.cat([_pool(mode, states.float(), batch) for mode in self.modes], 1)
-        return F.normalize(pooled) if self.normalized else pooled
+        return (F.normalize(pooled) if self.normalized else pooled)[:, : self.columns]
 
 
-def read_pooling(folder: Path | None) -> Pooling:
-    if folder is None:
-        return Pooling()
+def read_pooling(files: Files) -> Pooling:
     config, normalized = {}, False
-    for module in read_json(folder / "modules.json", list):
-        kind, path = str(module.get("type")).rpartition(".")[2], Path(module.get("path", ""))
+    for module in files.json("modules.json", list):
+        kind, path = str(module.get("type")).rpartition(".")[2], module.get("path")
         if kind == "Pooling":
-            if not (config := read_json(folder / path.name / "config.json")):
+            if not (config := files.json(f"{path}/config.json")):
                 raise CheckpointError(f"modules.json names {path}, which has no config.json")
         elif kind == "Normalize":
             normalized = True
@@ -53,11 +51,11 @@ def read_pooling(folder: Path | None) -> Pooling:
     modes = (chosen,) if isinstance(chosen, str) else tuple(chosen) or ("mean",)
     if unknown := set(modes) - _MODE_FLAGS.keys():
         raise CheckpointError(f"Stretto does not implement the pooling mode {unknown.pop()!r}")
-    settings = read_json(folder / "config_sentence_transformers.json")
+    settings = files.json("config_sentence_transformers.json")
     prefix = (settings.get("prompts") or {}).get(settings.get("default_prompt_name"), "")
     if prefix and not config.get("include_prompt", True):
         raise CheckpointError("Stretto does not implement pooling that leaves out the prompt (include_prompt)")
-    return Pooling(modes, normalized, prefix)
+    return Pooling(modes, normalized, prefix, settings.get("truncate_dim"))
 
 
 def _pool(mode: str, states: Tensor, batch: Batch) -> Tensor:

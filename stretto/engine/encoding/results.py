@@ -1,6 +1,7 @@
 """What the encoding tasks give back."""
 
 import statistics
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -32,15 +33,22 @@ class Tag:
 
 def tags_of(text: str, encoding: tokenizers.Encoding, labels: Sequence[str], scores: Sequence[float]) -> list[Tag]:
     """A word takes its first token's label. Words labelled O are dropped, and I-X or E-X continues an X before it."""
-    words: dict[int, tuple[str, float, int, int]] = {}
+    words: list[tuple[str, float, int, int]] = []
+    last_word = None
     for word, (start, end), label, score in zip(encoding.word_ids, encoding.offsets, labels, scores, strict=True):
-        if word is not None and text[start:end].strip():
-            start = end - len(text[start:end].lstrip())  # some tokenizers count the space before a word
-            words[word] = (*words.get(word, (label, score, start))[:3], end)
+        if word is None or not text[start:end].strip():
+            continue
+        start = end - len(text[start:end].lstrip())  # some tokenizers count the space before a word
+        # SentencePiece divides words at spaces only, so punctuation has to divide them here.
+        if word == last_word and (start < words[-1][3] or not any(map(_is_punctuation, text[start - 1 : start + 1]))):
+            words[-1] = (*words[-1][:3], end)
+        else:
+            words.append((label, score, start, end))
+        last_word = word
 
     spans: list[tuple[str, list[tuple[float, int, int]]]] = []
     open_kind = None
-    for label, score, start, end in words.values():
+    for label, score, start, end in words:
         mark, kind = (label[0], label[2:]) if label[:2] in ("B-", "I-", "E-", "S-") else (None, label)
         if mark in ("I", "E") and kind == open_kind:
             spans[-1][1].append((score, start, end))
@@ -57,3 +65,7 @@ def tags_of(text: str, encoding: tokenizers.Encoding, labels: Sequence[str], sco
         )
         for kind, parts in spans
     ]
+
+
+def _is_punctuation(character: str) -> bool:
+    return unicodedata.category(character).startswith("P")

@@ -15,6 +15,7 @@ from torch import Tensor
 from stretto.engine.graphs import Graphs
 from stretto.engine.transfer import on_default_stream, upload
 from stretto.kernels.attention import Extents
+from stretto.kernels.linear.op import MAX_ROWS
 from stretto.models.batch import Batch
 from stretto.models.transformer import Transformer
 
@@ -68,11 +69,24 @@ class EncodingRunner:
             yield waiting[0], waiting[1]()
 
     def warm_up(self) -> None:
-        if self.graphs.on_kernels and self.model.token_table is not None:
-            context = self.model.reader.spec.context
-            for tokens, sequences in itertools.product((*TOKEN_BUCKETS[::-1], 2 * TOKEN_BUCKETS[-1]), SEQUENCE_BUCKETS):
-                length = min(max(tokens // sequences, 1), context)
-                self._launch([Item(length, [0] * length)] * sequences, lambda rows: rows.states[:1], None)()
+        """Run every bucket, and the head on each number of rows that has a plan of its own."""
+        if not self.graphs.on_kernels:
+            return
+        spec = self.model.reader.spec
+
+        def reduce(rows: Rows) -> Tensor:
+            for count in range(1, min(len(rows.states), MAX_ROWS + 1) + 1) if self.model.head else ():
+                self.model.logits(rows.states[:count])
+            return self.model.reader.output(rows.states)
+
+        if spec.patches:
+            pixels = torch.zeros(spec.patches.channels, spec.patches.image_size, spec.patches.image_size, device="cpu")
+            self._launch([Item(spec.context, pixels=pixels)], reduce, None)()
+            return
+        for tokens, fewer in itertools.product((2 * TOKEN_BUCKETS[-1], *TOKEN_BUCKETS[::-1]), (0, *SEQUENCE_BUCKETS)):
+            count = max(fewer + 1, tokens // 2 // spec.context + 1)  # the fewest sequences that fall in both buckets
+            length = tokens // 2 // count + 1
+            self._launch([Item(length, [0] * length)] * count, reduce, None)()
 
     def _batches(self, items: Iterable[Item]) -> Iterator[list[Item]]:
         batch: list[Item] = []

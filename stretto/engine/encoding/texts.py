@@ -20,7 +20,10 @@ def is_pair(value: Any) -> bool:
 
 
 class TextReader:
-    def __init__(self, tokenizer: Tokenizer | None, vocabulary: int, token_types: int, limit: int) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer | None, vocabulary: int, token_types: int, limit: int, keeps_end: bool
+    ) -> None:
+        self._keeps_end = keeps_end
         self._tokenizer, self._vocabulary, self._token_types, self.limit = tokenizer, vocabulary, token_types, limit
 
     def items(self, inputs: Sequence[Any], truncate: bool) -> Iterator[Item]:
@@ -60,7 +63,8 @@ class TextReader:
                 encoding.type_ids if encoding is not None and self._token_types > 1 and encoding.n_sequences > 1 else []
             )
             if len(tokens) > self.limit:
-                kept = [True] * self.limit if encoding is None else _kept(encoding.sequence_ids, self.limit)
+                owners = [0] * len(tokens) if encoding is None else encoding.sequence_ids
+                kept = _kept(owners[::-1], self.limit)[::-1] if self._keeps_end else _kept(owners, self.limit)
                 tokens, types = (list(itertools.compress(values, kept)) for values in (tokens, types))
             return Item(len(tokens), check_token_ids(tokens, self._vocabulary), types)
 
@@ -85,7 +89,7 @@ class TextReader:
 
     @property
     def _advice(self) -> str:
-        return f"the limit is {self.limit} tokens. Shorten it, or ask for truncation"
+        return f"the limit is {self.limit} tokens. Shorten it or, to embed, classify or rerank, ask for truncation"
 
 
 def _kept(owners: Sequence[int | None], limit: int) -> list[bool]:
