@@ -3,14 +3,14 @@ VENV := .venv
 BIN := $(VENV)/bin
 OLDEST_TRITON := $(VENV)/triton-3.6
 
-.PHONY: demo test lint bench gpu-check
+.PHONY: demo test lint bench gpu-check memcheck
 
 demo: $(VENV)/.runtime
 	$(BIN)/stretto generate openai-community/gpt2 "The meaning of life is" --max-new-tokens 40
 
 test: $(VENV)/.dev $(OLDEST_TRITON)/.installed
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 8
-	PYTHONPATH=$(OLDEST_TRITON) $(BIN)/python -m pytest -q -n auto --maxprocesses 8 -m kernels
+	PYTHONPATH=$(OLDEST_TRITON) $(BIN)/python -m pytest -q -n auto --maxprocesses 8 -m "kernels and not slow"
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -24,8 +24,14 @@ bench: $(VENV)/.dev
 # Installs nothing and downloads nothing.
 gpu-check:
 	$(PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('gpu-check needs a CUDA device')"
-	HF_HUB_OFFLINE=1 $(PYTHON) -m pytest -q -n auto --maxprocesses 12 -m "gpu and not hub"
-	HF_HUB_OFFLINE=1 $(PYTHON) -m pytest bench -q -m quick --benchmark-autosave $(ARGS)
+	export HF_HUB_OFFLINE=1; \
+	$(PYTHON) -m pytest -q -n auto --maxprocesses 16 -m "gpu and not hub"; tests=$$?; \
+	$(PYTHON) -m pytest bench -q -m quick --benchmark-autosave $(ARGS) && exit $$tests
+
+# Without torch's caching allocator, an access just past a tensor is seen. Graphs need that allocator.
+memcheck:
+	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool memcheck --error-exitcode 1 \
+		$(PYTHON) -m pytest -q tests/kernels -m gpu -k "reference and not graph"
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -1,16 +1,14 @@
 """Decoder shapes with random weights, as a Stretto engine and as the same model in transformers."""
 
-import tempfile
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 import transformers
 
-import stretto
 from bench.harness import DEVICE, ON_GPU, limit, now
+from bench.twins import twins
 from stretto.models.cache import bytes_per_token
-from stretto.models.families import FAMILIES
 
 
 def _llama(
@@ -38,17 +36,8 @@ class Contest:
     """One set of weights in both libraries."""
 
     def __init__(self, shape: str, compiled: bool, **limits: Any) -> None:
-        config = config_of(shape)
-        with tempfile.TemporaryDirectory() as folder:
-            config.save_pretrained(folder)
-            self.engine = stretto.Engine(folder, random_weights=True, **limits)
-        model, family = self.engine.model, FAMILIES[config.model_type]
-        self.spec = model.spec
-        with DEVICE, torch.no_grad():
-            self.peer = transformers.AutoModelForCausalLM.from_config(config, dtype=model.dtype).eval()
-            theirs = {name.removeprefix(family.prefix): weight for name, weight in self.peer.named_parameters()}
-            for weight in family.weights(model.spec):
-                theirs[weight.theirs].copy_(weight.view(model))
+        self.engine, self.peer = twins(config_of(shape), transformers.AutoModelForCausalLM, **limits)
+        self.spec = self.engine.model.spec.body
         self.peers: dict[str, dict[str, Any]] = {"transformers": {}}
         if compiled and ON_GPU:  # a static cache is what makes transformers compile its decoding step
             torch.compiler.reset()
@@ -56,7 +45,7 @@ class Contest:
 
     def prompts(self, lengths: Sequence[int]) -> list[list[int]]:
         """New ones each time, so that no prefix is ever found in the cache."""
-        return [torch.randint(self.spec.vocabulary, (length,)).tolist() for length in lengths]
+        return [torch.randint(self.engine.model.spec.vocabulary, (length,)).tolist() for length in lengths]
 
     @torch.no_grad()
     def check(self, rows: int, length: int) -> None:
@@ -89,7 +78,10 @@ class Contest:
     def least_seconds(self, passes: int, tokens: int, sampled: int, keys_read: int, keys_scored: int) -> float:
         """The limit for `passes` reads of the weights, `tokens` through the body and `sampled` through the head."""
         spec, dtype = self.spec, self.engine.dtype
-        body = sum(weight.numel() for weight in self.engine.model.blocks.parameters())
-        head, attention = spec.vocabulary * spec.width, 2 * len(spec.layers) * spec.heads * spec.head_size
+        body = sum(weight.numel() for weight in self.engine.model.body.blocks.parameters())
+        head, attention = (
+            self.engine.model.spec.vocabulary * spec.width,
+            2 * len(spec.layers) * spec.heads * spec.head_size,
+        )
         moved = passes * (body + head) * dtype.itemsize + keys_read * bytes_per_token(spec, dtype)
         return limit(dtype, moved, flops=2 * (tokens * body + sampled * head + keys_scored * attention))

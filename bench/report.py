@@ -25,7 +25,7 @@ def table(results: list[dict[str, Any]]) -> str:
         shown = [f"{name} {figure(seconds, info)}" for seconds, name in peers]
         rows.append([
             result["name"].removeprefix("test_"),
-            figure(ours, info),
+            figure(ours, info) + (f" in {info['peak_bytes'] / 2**30:.1f} GiB" if "peak_bytes" in info else ""),
             "; ".join(shown + [f"{name} out of memory" for name in info["out_of_memory"]]),
             f"{peers[0][0] / ours:.2f}x" if peers else "",
             f"{info['least_seconds'] / ours:.0%}" if info["least_seconds"] else "",

@@ -32,6 +32,7 @@ GENERATION_FLAGS: Flags = {
     "stop": (list[str], "Stop before this text. May be repeated."),
     "seed": (int, "Makes sampling repeatable."),
     "ignore_eos": (bool, "Go on past end-of-sequence tokens."),
+    "truncate": (bool, "Cut an encoder-decoder's source if it is too long."),
     "no_repeat_ngram_size": (int, "Never repeat a run of this many tokens."),
     "num_beams": (int, "Above 1, search with this many beams."),
     "length_penalty": (float, "A beam's score is divided by its length to this power."),

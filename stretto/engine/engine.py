@@ -23,6 +23,7 @@ from stretto.engine.prompts import Prompt, require_tokenizer, split_inputs
 from stretto.engine.sizing import choose_limits, encoding_tokens
 from stretto.engine.text import find_tokenizer
 from stretto.errors import GenerationError
+from stretto.models.checkpoint import Checkpoint
 from stretto.models.devices import DeviceLike, DtypeLike, resolve_device, resolve_dtype
 from stretto.models.loading import build
 from stretto.models.spec import Spec, Task
@@ -61,7 +62,7 @@ class Engine:
         if isinstance(model, Transformer) and not random_weights:
             served = _placed(model, device, dtype)
         elif isinstance(model, str | os.PathLike):
-            served = build(model, device, dtype, for_serving=True, random_weights=random_weights)
+            served = build(Checkpoint.open(model), device, dtype, for_serving=True, random_weights=random_weights)
         else:
             wanted = "a hub name or a folder" if random_weights else "a hub name, a folder or a model from stretto.load"
             raise TypeError(f"Engine takes {wanted}, not {type(model).__name__}")

@@ -42,6 +42,8 @@ class Generator:
             require_tokenizer(self._tokenizer, "A stop string")
         if options.prompt_logprobs is not None and self._start_token is not None:
             raise ValueError("An encoder-decoder does not predict its prompt, so it has no prompt_logprobs")
+        if options.truncate and self._start_token is None:
+            raise ValueError("truncate cuts an encoder-decoder's source. A prompt to be continued is never cut")
         return options
 
     def submit(self, prompts: Sequence[Any], options: Options, numbered: bool) -> list[Generation]:
@@ -50,7 +52,7 @@ class Generator:
         samples, outputs = (1, options.n) if options.num_beams > 1 else (options.n, 1)
         requests, tokenizer = [], self._tokenizer
         grammar = self._grammars.compile(options.response_format) if options.response_format else None
-        for index, tokens in enumerate(self.prompts.encode_all(prompts, numbered)):
+        for index, tokens in enumerate(self.prompts.encode_all(prompts, numbered, options.truncate)):
             source, tokens = ([], tokens) if self._start_token is None else (tokens, [self._start_token])
             limit = self._limit(len(tokens), len(source), options)
             for sample in range(samples):
@@ -81,12 +83,13 @@ class Generator:
         return GrammarCompiler(tokenizer, self._vocabulary, self._eos_tokens)
 
     def _limit(self, prompt_length: int, source_length: int, options: Options) -> int:
-        """The most tokens that a sequence may reach: what was asked for, if the context and the whole cache allow."""
+        """The most tokens that a sequence may reach: what was asked for, as far as the context allows."""
         limits = self.limits
         room = (limits.pages - limits.pages_for(source_length)) * limits.page_size - (prompt_length - 1)
-        if room < options.num_beams:
+        new_tokens = min(options.most_new_tokens(prompt_length), limits.context - prompt_length)
+        if room < new_tokens * options.num_beams:  # only beams can need more than one context
             raise ValueError(
-                f"The KV cache has no room for {options.num_beams} beams after a prompt of {prompt_length} tokens"
+                f"The KV cache has room for {room // options.num_beams} new tokens in each of {options.num_beams} beams, "
+                f"not {new_tokens}. Lower max_new_tokens, or raise cache_tokens"
             )
-        new_tokens = min(options.most_new_tokens(prompt_length), room // options.num_beams)
-        return min(prompt_length + new_tokens, limits.context)
+        return prompt_length + new_tokens

@@ -76,6 +76,7 @@ class Options:
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     stop: tuple[str, ...] = ()
     ignore_eos: bool = False
+    truncate: bool = False  # an encoder-decoder's source
     seed: int | None = None
     n: int = 1
     logprobs: int | None = None

@@ -60,20 +60,24 @@ class PromptEncoder:
         self._files, self._tokenizer, self._vocabulary = files, tokenizer, vocabulary
         self._longest = context if is_source else context - 1
         self._advice = f"the context limit is {context} tokens"
-        self._advice += "" if is_source else ", of which at least one must be left to generate"
+        self._advice += (
+            ". Shorten it, or pass truncate=True" if is_source else ", of which at least one must be left to generate"
+        )
 
-    def encode_all(self, prompts: Sequence[Any], numbered: bool) -> list[list[int]]:
-        return [self.encode(x, f"Prompt {index}" if numbered else "The prompt") for index, x in enumerate(prompts)]
+    def encode_all(self, prompts: Sequence[Any], numbered: bool, truncate: bool = False) -> list[list[int]]:
+        return [self.encode(x, f"Prompt {at}" if numbered else "The prompt", truncate) for at, x in enumerate(prompts)]
 
-    def encode(self, prompt: Any, name: str) -> list[int]:
+    def encode(self, prompt: Any, name: str, truncate: bool = False) -> list[int]:
         prompt = _as_list(prompt)
         if not isinstance(prompt, str | list | tuple | range):
             raise TypeError(f"{name} must be a string or a list of token ids, not {type(prompt).__name__}")
         tokenizer = require_tokenizer(self._tokenizer, "A text prompt") if isinstance(prompt, str) and prompt else None
         try:
-            tokens: Any = (
-                tokenizer.encode(check_text(str(prompt), self._longest, self._advice)) if tokenizer else prompt
-            )
+            limit = None if truncate else self._longest
+            tokens: Any = tokenizer.encode(check_text(str(prompt), limit, self._advice)) if tokenizer else prompt
+            if truncate and len(tokens) > self._longest:
+                closed = int(self._tokenizer is not None and tokens[-1] in self._tokenizer.control_tokens)
+                tokens = [*tokens[: self._longest - closed], *tokens[len(tokens) - closed :]]
             if not tokens:
                 raise ValueError("is empty")
             if len(tokens) > self._longest:

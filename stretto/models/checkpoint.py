@@ -47,6 +47,9 @@ class Checkpoint:
             raise CheckpointError(f"{source} has no config.json")
         return checkpoint
 
+    def config(self) -> Any:
+        return read_json(self.folder / "config.json")
+
     def companions(self) -> "Files":
         found = (file for pattern in _COMPANIONS for file in self.folder.glob(pattern))
         return Files({file.relative_to(self.folder).as_posix(): file.read_bytes() for file in found})

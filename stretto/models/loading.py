@@ -9,7 +9,9 @@ from typing import Any
 import tokenizers
 import torch
 
-from stretto.models.checkpoint import Checkpoint, Files, read_json
+from stretto.errors import CheckpointError
+from stretto.models import small
+from stretto.models.checkpoint import Checkpoint, Files
 from stretto.models.config import Config
 from stretto.models.devices import DeviceLike, DtypeLike, check_fits, resolve_device, resolve_dtype
 from stretto.models.families import family_of
@@ -37,15 +39,18 @@ def load(
     *,
     task: str | None = None,
     labels: Labels = None,
-) -> Transformer:
-    """Read a Hugging Face checkpoint, by hub name or from a folder, with the head that it names.
+) -> Transformer | small.Model:
+    """Read a Hugging Face checkpoint or a small model, by hub name or from a folder, with the head that it names.
 
     With `task` "classify" or "tag" and `labels` (their names or number), it gets a new, untrained head instead.
     The model is in eval mode, in fp32 unless `dtype` says otherwise, and on the GPU if there is one.
     """
     if task not in (None, "classify", "tag") or (task is None) != (labels is None):
         raise ValueError('For a new head, give both task ("classify" or "tag") and labels')
-    model = build(source, device, dtype)
+    checkpoint = Checkpoint.open(source)
+    if task is None and checkpoint.config().get("model_type") == small.MODEL_TYPE:
+        return small.load(source, device, dtype)
+    model = build(checkpoint, device, dtype)
     return model if task is None else _with_new_head(model, task, labels)
 
 
@@ -86,7 +91,7 @@ def create(
 
 @torch.inference_mode(False)  # parameters made in inference mode could be neither trained nor watched for changes
 def build(
-    source: str | os.PathLike[str],
+    checkpoint: Checkpoint,
     device: DeviceLike,
     dtype: DtypeLike,
     *,
@@ -94,8 +99,9 @@ def build(
     random_weights: bool = False,
 ) -> Transformer:
     """`for_serving` makes 16 bits the default on a GPU, and lets a model generate though its config names no class."""
-    device, checkpoint = resolve_device(device), Checkpoint.open(source)
-    values = read_json(checkpoint.folder / "config.json")
+    device, values = resolve_device(device), checkpoint.config()
+    if values.get("model_type") == small.MODEL_TYPE:
+        raise CheckpointError("This is a small model. Open it with stretto.load, with no task, and call it directly")
     spec, placement = _plan(values, device, dtype, for_serving)
     if random_weights:
         model = Transformer(spec, placement, values, checkpoint.companions())

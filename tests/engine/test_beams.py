@@ -127,3 +127,15 @@ def test_a_forced_end_is_reported_as_length_and_streams_whole(with_eos):
     assert (len(done.token_ids), done.token_ids[0], done.finish_reason) == (11, 5, "length")
     assert "".join(engine.stream("the fox")) == done.text
     assert engine.generate("the fox", temperature=1.0).score is None  # asking for sampling turns the beams off
+
+
+def test_a_long_source_is_refused_unless_it_may_be_cut(make_engine):
+    engine, (source,) = make_engine("t5", max_context=12), random_prompts(20)
+    with pytest.raises(ValueError, match="has 21 tokens, but the context limit is 12"):
+        engine.generate([*source, 0])
+    assert engine.generate([*source, 0], truncate=True) == engine.generate([*source[:11], 0])  # its closing token stays
+
+
+def test_beams_that_the_cache_cannot_hold_are_refused(make_engine):
+    with pytest.raises(ValueError, match="room for 15 new tokens in each of 4 beams, not 20"):
+        make_engine(cache_tokens=64).generate([5, 6, 7], num_beams=4, max_new_tokens=20)
