@@ -12,6 +12,7 @@ from torch.nn.utils import parametrize
 
 import stretto.nn
 from stretto.nn import huggingface
+from stretto.nn.recurrent import allow_compiling
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -59,6 +60,8 @@ def _swap(module: nn.Module) -> str | None:
     if kind is not type(module):  # a parametrised module has a class to itself, which holds its properties
         swapped = type(type(module).__name__, (swapped,), dict(vars(type(module))))
     module.__class__ = swapped
+    if isinstance(module, nn.RNNBase):
+        allow_compiling()
     return f"swapped {kind.__name__}"
 
 

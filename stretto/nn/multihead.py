@@ -9,6 +9,7 @@ from torch import Tensor
 
 from stretto.kernels import backend
 from stretto.kernels.attention import Extents, Pattern, attend, attend_joint
+from stretto.kernels.attention_weights import attend_with_weights
 from stretto.kernels.autograd import autocast
 
 
@@ -80,7 +81,7 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
 
     def _attend(self, query: Tensor, key: Tensor, value: Tensor, masks: Masks | Packed) -> Tensor:
         """Everything before the output projection."""
-        scale, dropout = self.head_dim**-0.5, float(self.dropout) if self.training else 0.0
+        scale, dropout = self._scale_and_dropout()
         if isinstance(masks, Packed):
             starts, lengths, _ = masks.extents
             pattern = Pattern(
@@ -101,26 +102,12 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
     def _attend_with_weights(
         self, query: Tensor, key: Tensor, value: Tensor, masks: Masks, average: bool
     ) -> tuple[Tensor, Tensor]:
-        """Without dropout the output does not go through the weights, so a loss that ignores them never pays for
-        their backward pass. With it, the weights must be the very ones that made the output.
-        """
-        (q, k, v), mask = self._project(query, key, value), self._merge(masks)
-        scale, dropout = self.head_dim**-0.5, self.dropout if self.training else 0.0
-        scores, blind = (q * scale) @ k.mT, None
-        if mask is not None:
-            bias = mask if mask.is_floating_point() else _additive(~mask, q.dtype)
-            blind = (bias == -math.inf).all(-1, keepdim=True)  # queries with no key, which get 0 where softmax has NaN
-            scores = scores.add_(bias.masked_fill(blind, 0))
-        weights = F.dropout(scores.softmax(-1), dropout)
-        if dropout or backend.path_for(q.device, q.dtype) is not backend.Path.TRITON:
-            attended = _cleared(weights @ v, blind)
-        else:
-            attended = attend(q, k, v, Pattern(mask, scale=scale))
-        if average and (blind is None or blind.shape[1] == 1):  # the mean is the smaller one to clear
-            weights = _cleared(weights.mean(1, keepdim=True), blind).squeeze(1)
-        else:
-            weights = _cleared(weights, blind).mean(1) if average else _cleared(weights, blind)
+        q, k, v = self._project(query, key, value)
+        attended, weights = attend_with_weights(q, k, v, self._merge(masks), *self._scale_and_dropout(), average)
         return self._join_heads(attended, query.ndim), weights if query.ndim == 3 else weights.squeeze(0)
+
+    def _scale_and_dropout(self) -> tuple[float, float]:
+        return self.head_dim**-0.5, float(self.dropout) if self.training else 0.0
 
     def _has_one_projection(self) -> bool:
         """Whether one product gives all of q, k and v, with no key to append."""
@@ -187,8 +174,8 @@ def _is_mask_for(mask: Tensor | None, query: Tensor) -> bool:
     return mask.dtype in backend.KERNEL_DTYPES and torch.is_autocast_enabled(query.device.type)
 
 
-def _additive(mask: Tensor | None, dtype: torch.dtype) -> Tensor:
-    return F._canonical_mask(mask, "mask", None, "", dtype, check_other=False)  # type: ignore[return-value]
+def _additive(mask: Tensor | None, dtype: torch.dtype) -> Tensor | None:
+    return F._canonical_mask(mask, "mask", None, "", dtype, check_other=False)
 
 
 def _union(first: Tensor, second: Tensor) -> Tensor:
@@ -196,7 +183,3 @@ def _union(first: Tensor, second: Tensor) -> Tensor:
         return first + second  # of booleans, this is their or
     hidden, bias = (second, first) if first.is_floating_point() else (first, second)
     return torch.where(hidden, -math.inf, bias)
-
-
-def _cleared(x: Tensor, rows: Tensor | None) -> Tensor:
-    return x if rows is None else x.masked_fill(rows, 0)
