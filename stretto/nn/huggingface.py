@@ -3,6 +3,9 @@
 transformers is never imported here: whoever holds one of its models has done that.
 """
 
+import functools
+import inspect
+import re
 import sys
 from typing import Any
 
@@ -29,7 +32,16 @@ def obstacle(model: Any) -> str | None:
         return "transformers does not run it on scaled_dot_product_attention"
     if getattr(model.config, "output_attentions", False):
         return "its config asks for the attention weights"
+    if any(_asks_for_sdpa(kind.__module__) for kind in type(model).__mro__):
+        return "its code treats sdpa's masks specially, by that name"
     return None
+
+
+@functools.cache
+def _asks_for_sdpa(module: str) -> bool:
+    """Under another name such code would take our masks, which are sdpa's, for another kind, and say nothing."""
+    source = inspect.getsource(sys.modules[module]) if module.startswith("transformers.models.") else ""
+    return re.search(r'_attn_implementation (==|!=|in|not in) .*"sdpa"', source) is not None
 
 
 def switch(model: Any) -> None:

@@ -218,3 +218,11 @@ def test_attention_that_ours_cannot_stand_in_for_is_left(capsys):
     ]
     with pytest.raises(ValueError, match="no `softcap`"):
         huggingface.attention(capped, *torch.ones(3, 1, 1, 2, 8), None, softcap=30.0)
+
+
+def test_a_model_that_tests_for_sdpa_by_name_is_left(monkeypatch, capsys):
+    monkeypatch.setattr(huggingface, "_asks_for_sdpa", huggingface._asks_for_sdpa.__wrapped__)
+    model = pretrained("llama")
+    monkeypatch.setattr(huggingface.inspect, "getsource", lambda _: 'if config._attn_implementation == "sdpa":')
+    assert accelerate(model).config._attn_implementation == "sdpa"
+    assert "by that name" in capsys.readouterr().err

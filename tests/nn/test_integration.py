@@ -27,7 +27,8 @@ class Tagger(nn.Module):
         self.lstm = nn.LSTM(WIDTH, WIDTH, batch_first=True)
         self.transformer = nn.Transformer(WIDTH, 1, 1, 1, 24, dropout, "gelu", batch_first=True)
         self.pool = nn.MultiheadAttention(WIDTH, 1, dropout, batch_first=True)
-        self.norm, self.cell, self.loss = nn.RMSNorm(WIDTH, 1e-5), nn.GRUCell(WIDTH, WIDTH), nn.CrossEntropyLoss()
+        self.norm, self.cell = nn.RMSNorm(WIDTH, 1e-5), nn.GRUCell(WIDTH, WIDTH)
+        self.loss = nn.CrossEntropyLoss(reduction="none")  # torch's error in a single number is no yardstick
 
     def forward(self, x, padding, labels):
         x = self.lstm(self.conv(x).mT)[0]
@@ -35,8 +36,8 @@ class Tagger(nn.Module):
         masks = dict(src_key_padding_mask=padding, memory_key_padding_mask=padding, tgt_mask=later, tgt_is_causal=True)
         y = self.transformer(x, x, **masks)
         pooled, weights = self.pool(y[:, -1:], x, x, padding)
-        logits = self.cell(self.norm(pooled[:, 0].to(self.norm.weight.dtype)).to(pooled.dtype))
-        return y, weights, logits, self.loss(logits, labels)
+        state = self.cell(self.norm(pooled[:, 0].to(self.norm.weight.dtype)).to(pooled.dtype))
+        return y, weights, state, self.loss((y + state[:, None]).flatten(0, 1), labels)
 
 
 def tagger(device="cpu", dropout=0.0):
@@ -44,7 +45,7 @@ def tagger(device="cpu", dropout=0.0):
 
 
 def batch(device="cpu", length=4):
-    labels = torch.randint(WIDTH, (2,), device=device)
+    labels = torch.randint(WIDTH, (2 * length,), device=device)
     return torch.randn(2, 4, length, device=device), padding_mask([length, 2], length, device), labels
 
 
@@ -57,9 +58,9 @@ pytestmark = pytest.mark.filterwarnings("ignore:enable_nested_tensor")
 
 
 def test_a_model_under_autocast_matches_torch(device):
-    model = tagger(device)
+    model, inputs = tagger(device), batch(device, 12)
     weight_norm(model.conv)
-    assert check(model, *batch(device), context=lambda: torch.autocast(device.type, torch.float16)).keys() == OPS
+    assert check(model, *inputs, context=lambda: torch.autocast(device.type, torch.float16)).keys() == OPS
 
 
 def test_checkpointing_repeats_every_dropout(device):
@@ -114,9 +115,9 @@ def averages_gradients_over_processes(rank, store):
     stock, batches = tagger(), [batch(), batch()]
     model = nn.parallel.DistributedDataParallel(accelerated(stock))
     for _ in range(2):  # a parameter that got no gradient would raise in the second step
-        model(*batches[rank])[-1].backward()
+        model(*batches[rank])[-1].sum().backward()
     for inputs in batches:
-        stock(*inputs)[-1].backward()
+        stock(*inputs)[-1].sum().backward()
     gradients = ([parameter.grad for parameter in each.parameters()] for each in (model, stock))
     torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-4)
     torch.distributed.destroy_process_group()

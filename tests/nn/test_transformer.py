@@ -139,6 +139,12 @@ def test_skipping_padding_trains_on_the_kernels(device):
     assert check(Zeroing(stock), *args, ours=accelerated(stock), skip_padding=True)["attention"] == 1
 
 
+def test_skipping_a_batch_of_nothing_but_padding_gives_zeros(device):
+    model, x = accelerated(encoder(1, norm=False).to(device)), torch.randn(2, 3, WIDTH, device=device)
+    outputs, gradients = results(model, (x, None, padding_mask([0, 0], 3, device)), dict(skip_padding=True))
+    assert not any(each.any() for each in (*outputs, *gradients))
+
+
 @pytest.mark.parametrize("pattern", ["full", "causal", "matrix"])
 @pytest.mark.parametrize("layout", ["batch-first", "time-first", "unbatched"])
 def test_skipping_padding_changes_no_other_position(layout, pattern, monkeypatch):
