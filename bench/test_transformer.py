@@ -7,8 +7,8 @@ import pytest
 import torch
 from torch import Tensor, nn
 
-from bench.harness import DEVICE, HALF, ON_GPU, eager, limit, race
-from bench.passes import compiled
+from bench.harness import DEVICE, ON_GPU, eager, limit, race
+from bench.passes import HALF, compiled
 from bench.report import OURS
 from stretto.nn import accelerate
 
