@@ -5,13 +5,14 @@ from typing import Any
 import pytest
 import torch
 
-from bench.harness import ON_GPU, Clock
+from bench.harness import ON_GPU, Clock, Run
 from bench.report import table
 
 _results: list[dict[str, Any]] = []
 
 
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    Run.quick = config.option.markexpr == "quick"
     for item in items:
         item.add_marker(pytest.mark.benchmark(timer=Clock.read))
         if not ON_GPU and item.get_closest_marker("gpu"):

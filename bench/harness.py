@@ -18,6 +18,10 @@ ON_GPU = DEVICE.type == "cuda"
 Trial = Callable[[], float]  # runs once, and returns the seconds that count
 
 
+class Run:
+    quick = False  # set for `-m quick`, which takes one round and leaves out the peers that take minutes to compile
+
+
 class Clock:
     """pytest-benchmark's timer. It advances only by the seconds that our trials report."""
 
@@ -114,7 +118,7 @@ def race(
 
     trials[OURS]()
     run_peers()
-    benchmark.pedantic(run_ours, setup=run_peers, rounds=rounds)
+    benchmark.pedantic(run_ours, setup=run_peers, rounds=1 if Run.quick else rounds)
     seconds = {OURS: benchmark.stats["median"]} | {name: statistics.median(times[1:]) for name, times in peers.items()}
     benchmark.extra_info.update(
         seconds=seconds, out_of_memory=out_of_memory, work=work, unit=unit, least_seconds=least_seconds, target=target

@@ -4,7 +4,7 @@ import pytest
 import torch
 import transformers
 
-from bench.harness import DEVICE, ON_GPU, eager, race
+from bench.harness import DEVICE, ON_GPU, Run, eager, race
 from bench.report import OURS
 from bench.twins import twins
 
@@ -25,7 +25,7 @@ else:
 
 
 @pytest.mark.parametrize(("name", "batch", "source", "new_tokens", "target"), CASES)
-def test_beams(name, batch, source, new_tokens, target, benchmark, request):
+def test_beams(name, batch, source, new_tokens, target, benchmark):
     engine, peer = twins(CONFIGS[name], transformers.AutoModelForSeq2SeqLM, max_batch_size=4 * batch)
     ids, options = torch.randint(3, 30000, (batch, source), device=DEVICE), dict(num_beams=4, max_new_tokens=new_tokens)
     prompts = ids.tolist()
@@ -38,7 +38,7 @@ def test_beams(name, batch, source, new_tokens, target, benchmark, request):
     assert done.score == pytest.approx(-loss.item(), abs=0.15 if ON_GPU else 1e-3)
 
     trials = {OURS: lambda: engine.generate(prompts, **options), "transformers": lambda: peer.generate(ids, **options)}
-    if ON_GPU and "quick" not in request.config.option.markexpr:
+    if ON_GPU and not Run.quick:
         torch.compiler.reset()
         trials["transformers compiled"] = lambda: peer.generate(ids, cache_implementation="static", **options)
     race(benchmark, {key: eager(call) for key, call in trials.items()}, rounds=3, target=target)

@@ -8,7 +8,7 @@ import torch
 import transformers
 
 import stretto
-from bench.harness import DEVICE, ON_GPU, eager, limit, race
+from bench.harness import DEVICE, ON_GPU, Run, eager, limit, race
 from bench.report import OURS
 
 SHAPES = {"bert-base": {}, "minilm": dict(hidden_size=384, num_hidden_layers=6, intermediate_size=1536)}
@@ -58,7 +58,7 @@ def by_transformers(model, tokenizer, texts, batch_size=128):
 
 
 @pytest.mark.parametrize(("shape", "count", "shortest", "longest", "target"), CASES)
-def test_embed(shape, count, shortest, longest, target, tmp_path, benchmark, request):
+def test_embed(shape, count, shortest, longest, target, tmp_path, benchmark):
     write_checkpoint(shape, tmp_path)
     lengths = torch.randint(shortest, longest + 1, (count,)).tolist()
     texts = [" ".join(f"w{token}" for token in torch.randint(2, 30000, (length,)).tolist()) for length in lengths]
@@ -70,7 +70,7 @@ def test_embed(shape, count, shortest, longest, target, tmp_path, benchmark, req
         "sentence-transformers": lambda: sentences.encode(texts, batch_size=128 if ON_GPU else 16),
         "transformers": lambda: by_transformers(peer, tokenizer, texts),
     }
-    if ON_GPU and "quick" not in request.config.option.markexpr:
+    if ON_GPU and not Run.quick:
         torch.compiler.reset()
         compiled = torch.compile(peer, mode="reduce-overhead" if count == 1 else "default")
         calls["transformers compiled"] = lambda: by_transformers(compiled, tokenizer, texts)

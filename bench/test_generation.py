@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from bench.decoders import Contest
-from bench.harness import ON_GPU, eager, now, race
+from bench.harness import ON_GPU, Run, eager, now, race
 from bench.report import OURS
 
 NEW_TOKENS = 256 if ON_GPU else 32
@@ -35,13 +35,12 @@ def cases(listed):
 
 
 @pytest.fixture
-def contest(request):
-    """Compiling the peer takes minutes, so the quick run leaves it out."""
+def contest():
     made = []
 
     def make(shape, rows, longest, **limits):
         limits = dict(max_batch_size=rows, cache_tokens=rows * (longest + 64)) | limits
-        made.append(Contest(shape, compiled="quick" not in request.config.option.markexpr, **limits))
+        made.append(Contest(shape, compiled=not Run.quick, **limits))
         return made[-1]
 
     yield make

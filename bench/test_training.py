@@ -7,7 +7,7 @@ import torch
 import transformers
 
 import stretto
-from bench.harness import DEVICE, ON_GPU, eager, limit, race
+from bench.harness import DEVICE, ON_GPU, Run, eager, limit, race
 from bench.report import OURS
 from bench.twins import peer_of
 
@@ -34,7 +34,7 @@ def stepper(model, ids):
 
 
 @pytest.mark.parametrize(("batch", "length", "target"), CASES)
-def test_train_gpt2(batch, length, target, benchmark, request):
+def test_train_gpt2(batch, length, target, benchmark):
     ids = torch.randint(SETTINGS["vocab_size"], (batch, length), device=DEVICE)
     model = stretto.create(dict(model_type="gpt2", **SETTINGS), DEVICE)
     if ON_GPU:  # a copy is measured, so that the peers can start from the same weights
@@ -44,7 +44,7 @@ def test_train_gpt2(batch, length, target, benchmark, request):
         benchmark.extra_info["peak_bytes"] = torch.cuda.max_memory_allocated() - held
     peer = peer_of(model, transformers.GPT2Config(**SETTINGS), transformers.AutoModelForCausalLM).train()
     steps = {OURS: stepper(model, ids), "transformers": stepper(peer, ids)}
-    if ON_GPU and "quick" not in request.config.option.markexpr:
+    if ON_GPU and not Run.quick:
         torch.compiler.reset()
         steps["transformers compiled"] = stepper(torch.compile(copy.deepcopy(peer)), ids)
     curves = [torch.stack([step() for _ in range(2)]) for step in steps.values()]

@@ -89,7 +89,7 @@ class Generator:
         new_tokens = min(options.most_new_tokens(prompt_length), limits.context - prompt_length)
         if room < new_tokens * options.num_beams:  # only beams can need more than one context
             raise ValueError(
-                f"The KV cache has room for {room // options.num_beams} new tokens in each of {options.num_beams} beams, "
-                f"not {new_tokens}. Lower max_new_tokens, or raise cache_tokens"
+                f"The KV cache has room for {room // options.num_beams} new tokens in each of "
+                f"{options.num_beams} beams, not {new_tokens}. Lower max_new_tokens, or raise cache_tokens"
             )
         return prompt_length + new_tokens

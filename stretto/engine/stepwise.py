@@ -15,6 +15,7 @@ from stretto.engine.scheduler import Chunk
 from stretto.engine.transfer import upload
 from stretto.errors import GenerationError
 from stretto.kernels.sampling import FAILED, sample
+from stretto.models.checkpoint import Files
 from stretto.models.small import Model
 
 OPTIONS = (
@@ -36,7 +37,7 @@ def generate(model: Model, prompts: Any, *, eos_token_id: int | None = None, **o
         raise ValueError(f"A small model has no generation option {name!r}. It takes {', '.join(OPTIONS)}")
     eos = [] if eos_token_id is None else [check_number("eos_token_id", eos_token_id, int, 0, config.vocabulary - 1)]
     prompts, is_batch = split_inputs(prompts)
-    encoder = PromptEncoder(None, None, config.vocabulary, NO_LIMIT, is_source=False)
+    encoder = PromptEncoder(Files(), None, config.vocabulary, NO_LIMIT, is_source=False)
     checked, requests = resolve_options({}, options, config.vocabulary), []
     for index, prompt in enumerate(prompts):
         if isinstance(prompt, str):
