@@ -7,10 +7,11 @@ import typer
 from stretto.cli.encoding import classify, embed
 from stretto.cli.generating import chat, generate
 from stretto.cli.info import info
+from stretto.cli.serve import serve
 from stretto.errors import GenerationError
 
 app = typer.Typer(help="Sequence models on Triton kernels.", no_args_is_help=True, add_completion=False)
-for command in (generate, chat, embed, classify, info):
+for command in (generate, chat, embed, classify, serve, info):
     app.command()(command)
 
 

@@ -1,0 +1,71 @@
+"""Loads the models and serves them under uvicorn until a signal comes."""
+
+import contextlib
+import gc
+import signal
+import socket
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import uvicorn
+
+from stretto.engine import Engine
+from stretto.serve.app import create_app
+from stretto.serve.models import Served
+from stretto.serve.policy import Policy, is_loopback
+
+SWITCH_SECONDS = 1e-4  # the longest that a step waits for the GIL while Python code holds it. The default is 5 ms
+KEEP_ALIVE_SECONDS = 75  # longer than clients and proxies keep an idle connection, so that they close it first
+
+
+def serve(names: Sequence[str], host: str, port: int, policy: Policy, **engine_options: Any) -> None:
+    if policy.loopback_only and not is_loopback(host):
+        raise ValueError(
+            f"Other machines could reach {host or 'every address'}. "
+            "Set STRETTO_API_KEY or --api-key, or pass --allow-unauthenticated"
+        )
+    with contextlib.ExitStack() as stack:
+        listener = stack.enter_context(_bind(host, port))  # first, since loading may take minutes
+        models = [stack.enter_context(contextlib.closing(model)) for model in load(names, policy, **engine_options)]
+        config = uvicorn.Config(
+            create_app(models, policy),
+            log_level="warning",
+            access_log=False,
+            ws="none",
+            proxy_headers=False,
+            server_header=False,
+            timeout_keep_alive=KEEP_ALIVE_SECONDS,
+            timeout_graceful_shutdown=policy.shutdown_timeout,
+        )
+        server = uvicorn.Server(config)
+        # uvicorn raises a signal again once it has finished the requests, which would kill us with a failing status.
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, lambda *_: setattr(server, "should_exit", True))
+        listener.listen(config.backlog)
+        address = f"[{host}]" if ":" in host else host
+        print(f"Serving {', '.join(names)} at http://{address}:{listener.getsockname()[1]}/v1", file=sys.stderr)
+        server.run([listener])
+
+
+def load(names: Sequence[str], policy: Policy, **engine_options: Any) -> list[Served]:
+    """Also sets the interpreter up for serving, so call it only in a process that does nothing else."""
+    if len(set(names)) < len(names):
+        raise ValueError("A model is named twice")
+    models = [Served(name, Engine(name, **engine_options), policy) for name in names]
+    sys.setswitchinterval(SWITCH_SECONDS)
+    gc.collect()
+    gc.freeze()  # or each full collection would walk all of torch's objects, with every step waiting
+    return models
+
+
+def _bind(host: str, port: int) -> socket.socket:
+    listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET, proto=socket.IPPROTO_TCP)
+    try:
+        if sys.platform != "win32":  # where it would let two servers share the port
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind((host, port))
+    except OSError as error:
+        listener.close()
+        raise OSError(f"Cannot listen on {host} port {port}: {error.strerror}") from None
+    return listener

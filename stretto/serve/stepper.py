@@ -1,0 +1,112 @@
+"""The thread that steps a model's engine, and the way that requests on the event loop follow it.
+
+The thread does nothing for a request but note that it has news, and wakes the event loop at most once a step.
+"""
+
+import asyncio
+import contextlib
+import threading
+import time
+from collections.abc import Iterable, Sequence
+
+from stretto.engine import Engine, Generation
+from stretto.serve.errors import ApiError, log
+
+# After each write a stream rests, and then sends all that has gathered. The rest grows with the number of streams, so
+# writing takes a small, fixed share of the GIL however many there are. First and last tokens never wait for it.
+LEAST_REST, REST_PER_STREAM, MOST_REST = 0.01, 0.0005, 0.25
+
+
+class Stepper:
+    def __init__(self, engine: Engine) -> None:
+        self.failure: str | None = None  # of the kind that the engine cannot recover from
+        self.jobs: set[Job] = set()
+        self.with_news: set[Job] = set()  # filled during a step
+        self._engine, self._work, self._closing = engine, threading.Event(), False
+        self._thread = threading.Thread(target=self._run, name="stretto-stepper", daemon=True)
+        self._thread.start()
+
+    def wake(self) -> None:
+        """Call after submitting, from any thread."""
+        self._work.set()
+
+    def close(self) -> None:
+        self._closing = True
+        self.wake()
+        self._thread.join()
+
+    def _run(self) -> None:
+        try:
+            while not self._closing:
+                self._work.wait()
+                self._work.clear()
+                while not self._closing and self._engine.step():
+                    if self.with_news:
+                        jobs, self.with_news = self.with_news, set()
+                        _announce(list(jobs))
+        except Exception as error:
+            self.failure = f"{type(error).__name__}: {error}"
+            log.error("The engine has failed, and needs a restart. %s", self.failure)
+            _announce(list(self.jobs))
+
+
+class Job:
+    """One request's generations. All but `_notice` runs on the event loop."""
+
+    def __init__(self, stepper: Stepper, generations: Sequence[Generation]) -> None:
+        self.generations, self.event_loop, self.news = generations, asyncio.get_running_loop(), asyncio.Event()
+        self.first_token_time: float | None = None
+        self._stepper, self._wants_tokens = stepper, False
+        stepper.jobs.add(self)
+        for generation in generations:
+            generation.listen(self._notice)
+
+    async def finished(self) -> None:
+        for generation in self.generations:
+            while not generation.done:
+                await self._wait()
+
+    async def updated(self, unfinished: Iterable[Generation], rest: bool) -> None:
+        """Wait until one of these has an update. With `rest`, only an ending cuts the stream's rest short."""
+
+        def ask_for_tokens() -> None:
+            self._wants_tokens = True  # before looking, so that no token can fall between the two
+            if any(generation.has_update for generation in unfinished):
+                self._wants_tokens = False
+                self.news.set()
+
+        seconds = min(max(LEAST_REST, REST_PER_STREAM * len(self._stepper.jobs)), MOST_REST) if rest else 0
+        timer = self.event_loop.call_later(seconds, ask_for_tokens)
+        try:
+            await self._wait()
+        finally:
+            timer.cancel()
+
+    def close(self) -> None:
+        self._stepper.jobs.discard(self)
+        for generation in self.generations:
+            generation.close()
+
+    async def _wait(self) -> None:
+        if self._stepper.failure is None:
+            await self.news.wait()
+            self.news.clear()
+        if self._stepper.failure is not None:
+            raise ApiError(503, f"The engine has failed. {self._stepper.failure}")
+
+    def _notice(self, ended: bool) -> None:
+        if self.first_token_time is None:
+            self.first_token_time = time.perf_counter()
+        if ended or self._wants_tokens:
+            self._wants_tokens = False
+            self._stepper.with_news.add(self)
+
+
+def _announce(jobs: list[Job]) -> None:
+    def set_events() -> None:
+        for job in jobs:
+            job.news.set()
+
+    if jobs:
+        with contextlib.suppress(RuntimeError):  # the event loop has closed, so nobody is waiting
+            jobs[0].event_loop.call_soon_threadsafe(set_events)
