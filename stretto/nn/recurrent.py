@@ -1,6 +1,8 @@
 """LSTM, GRU and RNN."""
 
+import functools
 import importlib
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -14,10 +16,28 @@ from stretto.kernels.recurrent import Timeline, Weights, recur
 _WEIGHT_NAMES = ("weight_ih", "weight_hh", "bias_ih", "bias_hh", "weight_hr", "weight_ch")  # in the order of Weights
 
 
+@functools.cache
 def allow_compiling() -> None:
-    """Let `torch.compile` trace recurrent layers. It otherwise refuses any instance of torch's, and so of ours."""
-    config: Any = importlib.import_module("torch._dynamo.config")  # slow, so not until a layer is made
-    config.allow_rnn = True
+    """Let `torch.compile` trace our layers, which it would refuse as instances of torch's.
+
+    Its switch for this is on only while it looks at one of ours: traced, torch's own LSTM cannot train on a CPU.
+    Off the kernels a trace unrolls every step, so there it is made only if a full graph was asked for.
+    """
+    dynamo: Any = importlib.import_module("torch._dynamo")  # slow, so not until a layer is made
+    builder = dynamo.variables.builder.VariableBuilder
+    wrap_stock = builder.wrap_module
+
+    def wrap_module(self: Any, module: nn.Module) -> Any:
+        if isinstance(module, _Recurrent) and (self.tx.one_graph or any(map(_suits_kernels, module.parameters()))):
+            with dynamo.config.patch(allow_rnn=True):
+                return wrap_stock(self, module)
+        return wrap_stock(self, module)
+
+    builder.wrap_module = wrap_module
+
+
+def _suits_kernels(x: Tensor) -> bool:
+    return backend.path_for(x.device, x.dtype) is backend.Path.TRITON
 
 
 class _Recurrent(nn.RNNBase):
@@ -38,7 +58,7 @@ class _Recurrent(nn.RNNBase):
         input: Tensor | PackedSequence,
         hx: Any = None,
         *,
-        lengths: Tensor | None = None,
+        lengths: Tensor | Sequence[int] | None = None,
         reset: Tensor | PackedSequence | None = None,
     ) -> tuple[Any, Any]:
         """As torch's, and:
@@ -48,7 +68,7 @@ class _Recurrent(nn.RNNBase):
         """
         x = input.data if isinstance(input, PackedSequence) else input
         plain = lengths is None and reset is None and not self.peepholes
-        if plain and backend.path_for(x.device, x.dtype) is not backend.Path.TRITON:
+        if plain and not _suits_kernels(x) and not torch.compiler.is_dynamo_compiling():
             backend.use_kernel("recurrent", x)  # records the hand-over, or refuses it
             return super().forward(input, hx)
 
@@ -64,7 +84,7 @@ class _Recurrent(nn.RNNBase):
         return output, tuple(states) if self.mode == "LSTM" else states[0]
 
     def _run_padded(
-        self, x: Tensor, states: list[Tensor], lengths: Tensor | None, reset: Tensor | None
+        self, x: Tensor, states: list[Tensor], lengths: Tensor | Sequence[int] | None, reset: Tensor | None
     ) -> tuple[Any, list[Tensor]]:
         if x.ndim not in (2, 3):
             raise ValueError(f"{self.mode.partition('_')[0]}: Expected input to be 2D or 3D, got {x.ndim}D instead")
@@ -80,6 +100,7 @@ class _Recurrent(nn.RNNBase):
         else:
             steps, batch = (x.shape[1], x.shape[0]) if self.batch_first else x.shape[:2]
         if lengths is not None:
+            lengths = torch.as_tensor(lengths)
             lengths = _to_device(lengths.reshape(-1) if x.ndim == 2 else lengths, x.device)
         timeline = Timeline(steps, batch, self.batch_first, lengths, None, None if reset is None else reset.flatten())
         self._check_states(states, batch)
@@ -139,8 +160,7 @@ def _packed_timeline(x: Tensor, sizes: Tensor) -> Timeline:
     if not torch.compiler.is_compiling() and (sizes.sum() != len(x) or sizes[-1] < 0 or (sizes.diff() > 0).any()):
         raise RuntimeError(f"A PackedSequence's batch_sizes must never rise, and must add up to its {len(x)} rows")
     lengths = torch.searchsorted(-sizes, -torch.arange(batch, device=sizes.device))
-    table = _to_device(torch.cat([sizes.cumsum(0) - sizes, lengths]), x.device)
-    return Timeline(steps, batch, False, table[steps:], table[:steps])
+    return Timeline(steps, batch, False, _to_device(lengths, x.device), _to_device(sizes.cumsum(0) - sizes, x.device))
 
 
 def _to_device(table: Tensor, device: torch.device) -> Tensor:

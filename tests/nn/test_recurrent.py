@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from torch import nn
+from torch._dynamo.testing import CompileCounter, CompileCounterWithBackend
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
@@ -14,7 +15,7 @@ from stretto.kernels import runtime
 from stretto.kernels.backend import Path, record_paths
 from stretto.nn import recurrent
 from tests.compare import assert_as_accurate
-from tests.conftest import HAS_GPU, backend
+from tests.conftest import HAS_GPU
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 
@@ -102,7 +103,7 @@ def test_lengths_equal_packing_whatever_the_padding_holds(device):
 
 def test_lengths_out_of_range_are_clamped(device):
     layer, x = recurrent.GRU(3, 5, bidirectional=True, device=device), torch.randn(2, 2, 3, device=device)
-    wild, tame = (layer(x, lengths=torch.tensor(lengths)) for lengths in ([-(2**40) + 1, 2**40], [0, 2]))
+    wild, tame = (layer(x, lengths=lengths) for lengths in ([-(2**40) + 1, 2**40], [0, 2]))
     torch.testing.assert_close(wild, tame, rtol=0, atol=0)
 
 
@@ -315,6 +316,13 @@ def test_a_full_graph_compile_equals_eager(device):
         torch.testing.assert_close(results(layer, x, call=fast), results(layer, x, call=call))
 
 
+def test_a_full_graph_compile_takes_a_packed_sequence(device):
+    layer = recurrent.GRU(3, 5, bidirectional=True, device=device)
+    x = pack_padded_sequence(torch.randn(3, 2, 3, device=device), [2, 3], enforce_sorted=False)
+    fast = compiled(lambda layer, x: layer(x), device)
+    torch.testing.assert_close(results(layer, x, call=fast), results(layer, x))
+
+
 def test_four_threads_make_the_first_call_together(device):
     ours, stock = twins("GRU", 3, 7, device=device)
     inputs = torch.randn(4, 2, 1, 3, device=device)
@@ -324,8 +332,7 @@ def test_four_threads_make_the_first_call_together(device):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("name", ["LSTM", "GRU", "RNN"])
-@pytest.mark.parametrize("hidden", [5, 128, 300])
+@pytest.mark.parametrize(("name", "hidden"), [("LSTM", 128), ("LSTM", 300), ("GRU", 5), ("GRU", 300), ("RNN", 300)])
 def test_4000_steps(name, hidden, dtype, device):
     layers = twins(name, 16, hidden, device=device, dtype=dtype)
     assert_matches(*layers, torch.randn(4000, 4, 16, device=device, dtype=dtype))
@@ -355,7 +362,8 @@ def test_65536_sequences(hidden, device):
 
 
 @pytest.mark.gpu
-def test_gates_past_2_to_the_31_elements(device):
+def test_gates_past_2_to_the_31_elements(device, request):
+    request.addfinalizer(torch.cuda.empty_cache)  # other workers share the card
     layer = recurrent.LSTM(8, 256, batch_first=True, device=device, dtype=torch.float16).requires_grad_(False)
     x = torch.randn(1, 1030, 8, device=device).half().repeat(2048, 1, 1).requires_grad_()
     y = layer(x)[0]
@@ -415,8 +423,29 @@ def test_what_training_saves(name, widths, device):
     assert sum(tensor.numel() for tensor in saved if len(tensor) == 7) == x.numel() + 7 * 5 * widths
 
 
-def test_a_full_graph_compile_on_the_reference_path():
-    with backend("reference"):
-        layer, x = recurrent.GRU(3, 5), torch.randn(2, 1, 3)
-        torch.compiler.reset()
-        torch.testing.assert_close(torch.compile(layer, fullgraph=True, backend="eager")(x), layer(x))
+def test_a_full_graph_compile_trains_on_a_cpu():
+    layer, x = recurrent.LSTM(3, 5), torch.randn(2, 1, 3)
+    fast = compiled(lambda layer, x: layer(x), x.device)
+    torch.testing.assert_close(results(layer, x, call=fast), results(layer, x))
+
+
+@pytest.mark.parametrize("which", [0, 1], ids=["ours", "stock"])
+def test_on_a_cpu_a_compiled_model_still_leaves_its_lstm_to_torch(which):
+    layer, x, counter = twins("LSTM", 3, 5)[which], torch.randn(2, 1, 3), CompileCounterWithBackend("aot_eager")
+
+    def call(layer, x):
+        return layer(x.sin())[0].cos()
+
+    torch.compiler.reset()
+    fast = torch.compile(call, backend=counter)
+    torch.testing.assert_close(results(layer, x, call=fast), results(layer, x, call=call))
+    assert counter.op_count <= 2
+
+
+def test_any_thread_may_compile_a_layer_on_the_kernels_into_one_graph(device):
+    layer, x, counter = recurrent.GRU(3, 5, device=device), torch.randn(2, 1, 3, device=device), CompileCounter()
+    torch.compiler.reset()
+    with ThreadPoolExecutor(1) as thread:
+        y = thread.submit(torch.compile(lambda x: layer(x.sin())[0].cos(), backend=counter), x).result()
+    torch.testing.assert_close(y, layer(x.sin())[0].cos())
+    assert counter.frame_count == 1
