@@ -23,6 +23,7 @@ class Case(NamedTuple):
     stride: int = 1
     dilation: int = 1
     channels_last: bool = False
+    keep_layout: bool = True
     dtype: torch.dtype = torch.bfloat16
     targets: tuple[str | None, str | None] = (None, None)  # forward, and with backward
 
@@ -41,6 +42,7 @@ HEADLINE = {
 CASES = dict(HEADLINE)
 for name, case in dict(short=SHORT, long=LONG, dense=DENSE).items():
     CASES[f"{name}-channels-last"] = case._replace(channels_last=True)
+    CASES[f"{name}-channels-last-to-contiguous"] = case._replace(channels_last=True, keep_layout=False)
     CASES[f"{name}-odd-length"] = case._replace(shape=(*case.shape[:2], case.shape[2] - 1))
     CASES[f"{name}-dilation-3"] = case._replace(dilation=3)
     CASES[f"{name}-stride-2"] = case._replace(stride=2)
@@ -63,7 +65,7 @@ def functions(case):
     def ours(x, weight, bias):
         if case.activation is None:
             return conv1d(x, weight, bias, padding=reach // 2, **options)
-        return conv1d(x, weight, bias, causal=True, activation=case.activation, **options)
+        return conv1d(x, weight, bias, causal=True, activation=case.activation, keep_layout=case.keep_layout, **options)
 
     def stock(x, weight, bias):
         if case.activation is None:

@@ -22,16 +22,20 @@ class Conv1d(torch.nn.Conv1d):
     # On the class, so that a stock module becomes one of these by a change of its __class__.
     causal: bool = False
     activation: str | None = None
+    keep_layout: bool = False
 
-    def __init__(self, *args: Any, causal: bool = False, activation: str | None = None, **kwargs: Any) -> None:
+    def __init__(
+        self, *args: Any, causal: bool = False, activation: str | None = None, keep_layout: bool = False, **kwargs: Any
+    ) -> None:
         super().__init__(*args, **kwargs)
         check_extras(self.padding, self.padding_mode, causal, activation)
-        self.causal, self.activation = causal, activation
+        self.causal, self.activation, self.keep_layout = causal, activation, keep_layout
 
     def forward(self, input: Tensor, *, residual: Tensor | None = None) -> Tensor:
         return conv1d(
             input, self.weight, self.bias, self.stride, self.padding, self.dilation, self.groups,
             padding_mode=self.padding_mode, causal=self.causal, activation=self.activation, residual=residual,
+            keep_layout=self.keep_layout,
         )  # fmt: skip
 
     def step(
@@ -51,4 +55,4 @@ class Conv1d(torch.nn.Conv1d):
     def extra_repr(self) -> str:
         causal = ", causal=True" if self.causal else ""
         activation = f", activation={self.activation!r}" if self.activation else ""
-        return super().extra_repr() + causal + activation
+        return super().extra_repr() + causal + activation + (", keep_layout=True" if self.keep_layout else "")

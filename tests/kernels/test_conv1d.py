@@ -14,11 +14,12 @@ from stretto.kernels import runtime
 from stretto.kernels.conv1d import conv1d
 from stretto.kernels.conv1d.reference import PADDING_MODES
 from tests.compare import assert_as_accurate
-from tests.conftest import backend
+from tests.conftest import HAS_GPU, backend
 from tests.kernels.compiler import GPUS, compile_launches
 from tests.kernels.levels import MAX_SPILL, Levels, Maker
 
 ACTIVATIONS = {None: lambda z: z, "relu": torch.relu, "silu": lambda z: z * z.sigmoid(), "gelu": F.gelu}
+KEPT_LAST = dict(layout="transposed", keep_layout=True)
 
 
 @pytest.fixture(autouse=True)
@@ -57,13 +58,15 @@ class TestConv1d(Levels):
     model_cases = {
         "mamba": dict(shape=(2, 1024, 1, 1, 4, 2048), causal=True, activation="silu"),
         "conformer": dict(shape=(8, 512, 1, 1, 31, 1024), causal=True, activation="silu"),
-        "conformer-last": dict(shape=(8, 512, 1, 1, 31, 1000), padding="same", layout="transposed"),
-        "wavenet": dict(shape=(8, 1, 256, 256, 3, 2048), dilation=8, causal=True, activation="relu"),
+        "conformer-last": dict(shape=(8, 512, 1, 1, 31, 1000), padding="same", **KEPT_LAST),
+        "mamba-from-last": dict(shape=(2, 1024, 1, 1, 4, 2048), padding=3, layout="transposed"),
+        "wavenet": dict(shape=(8, 1, 256, 256, 3, 2048), dilation=8, causal=True, activation="relu", coarse=True),
         "whisper": dict(shape=(2, 1, 384, 384, 3, 3000), stride=2, padding=1, activation="gelu"),
         "gelu-block-last": dict(
-            shape=(4, 1, 256, 256, 3, 777), padding=1, activation="gelu", residual=True, layout="transposed"
+            shape=(4, 1, 256, 256, 3, 777), padding=1, activation="gelu", residual=True, **KEPT_LAST
         ),
-        "wav2vec2-last": dict(shape=(2, 16, 48, 48, 128, 499), padding=64, residual=True, layout="transposed"),
+        "wav2vec2-last": dict(shape=(2, 16, 48, 48, 128, 499), padding=64, residual=True, **KEPT_LAST),
+        "text-from-last": dict(shape=(8, 1, 256, 128, 5, 512), padding=2, layout="transposed"),
     }
     # Each case is three or four kernels, so only these of all the combinations are compiled.
     targets = [
@@ -77,11 +80,12 @@ class TestConv1d(Levels):
         ("one-input", 90, torch.float16),
     ]
 
-    def inputs(self, make, shape, layout="dense", bias=True, residual=False, **options):
+    def inputs(self, make, shape, layout="dense", bias=True, residual=False, coarse=False, **options):
+        """`coarse` values sum exactly. Of millions of other sums, one would round to the wrong side of a ReLU."""
         batch, groups, ins, outs, taps, length = shape
         steps = length + sum(pads(taps, **options)) - (taps - 1) * options.get("dilation", 1)
         steps = -(-steps // options.get("stride", 1))
-        return dict(
+        inputs = dict(
             input=make(batch, groups * ins, length, mean=0.5, layout=layout),
             weight=make(groups * outs, ins, taps, scale=(ins * taps) ** -0.5, layout=layout),
             bias=make(groups * outs) if bias else None,
@@ -89,6 +93,9 @@ class TestConv1d(Levels):
             groups=groups,
             **options,
         )
+        for name, grid in dict(input=16, weight=256, bias=256).items() if coarse else ():
+            inputs[name].mul_(grid).round_().div_(grid)
+        return inputs
 
     def call(self, **inputs):
         return conv1d(**inputs)
@@ -128,12 +135,14 @@ def convolutions(draw):
         layout=draw(st.sampled_from(["dense", "sliced", "transposed"])),
         bias=draw(st.booleans()),
         residual=draw(st.booleans()),
+        keep_layout=draw(st.booleans()),
         padding_mode=mode,
         **options,
     )
 
 
-@settings(max_examples=50, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+# On a GPU each example compiles three or four kernels, one after another.
+@settings(max_examples=10 if HAS_GPU else 50, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 @given(case=convolutions())
 def test_any_settings_match_the_reference(device, case):
     levels = TestConv1d()
@@ -199,12 +208,14 @@ def test_a_retained_graph_gives_the_same_bits_again_and_no_second_derivative(dev
 
 
 @FORMS
+@pytest.mark.parametrize("keep_layout", [False, True])
 @pytest.mark.parametrize("layout", ["dense", "transposed"])
-def test_results_keep_the_layout_and_may_be_changed_in_place(device, ins, layout):
+def test_results_have_the_promised_layout_and_may_be_changed_in_place(device, ins, layout, keep_layout):
     tensors, convolve = layer(device, ins, layout=layout)
-    y = convolve(*tensors).relu_()
+    y = convolve(*tensors, keep_layout=keep_layout).relu_()
     (dx,) = torch.autograd.grad(y.sum(), tensors[0])
-    assert y.stride() == dx.stride() == tensors[0].stride()
+    assert dx.stride() == tensors[0].stride()
+    assert y.stride() == (dx if keep_layout else dx.contiguous()).stride()
 
 
 @FORMS
@@ -229,11 +240,12 @@ def test_an_identity_keeps_every_bit_without_tf32(device, ins):
 
 
 @FORMS
-def test_the_operators_keep_their_contracts(device, ins):
+@pytest.mark.parametrize("keep_layout", [False, True])
+def test_the_operators_keep_their_contracts(device, ins, keep_layout):
     (x, weight, bias), _ = layer(device, ins, layout="transposed")
     x, weight, bias = x.detach(), weight.detach(), bias.detach()
     options, checks = (1, 1, 4 // ins, 2, 0, "reflect", "silu"), ("test_schema", "test_faketensor")
-    arguments = (x, weight, bias, None, *options, True)
+    arguments = (x, weight, bias, None, *options, keep_layout, True)
     torch.library.opcheck(torch.ops.stretto.conv1d, arguments, test_utils=checks)
     y, *kept = torch.ops.stretto.conv1d(*arguments)
     arguments = (y, x, weight, bias, kept[0] if kept else None, *options, [True, False, True])
@@ -286,7 +298,8 @@ def test_aligned_work_compiles_to_wide_accesses_and_no_atomics(name):
 @pytest.mark.gpu
 @FORMS
 @pytest.mark.parametrize("strides", [(2**30, 64, 1), (64, 2**30, 1), (4, 1, 2**26)])
-def test_offsets_past_two_to_the_31(device, ins, strides):
+def test_offsets_past_two_to_the_31(device, ins, strides, request):
+    request.addfinalizer(torch.cuda.empty_cache)  # other workers share the card
     (_, weight, bias), convolve = layer(device, ins, dtype=torch.bfloat16)
     x = torch.empty_strided((3, 4, 48), strides, dtype=torch.bfloat16, device=device)
     x.copy_(torch.randn(x.shape, device=device))
@@ -296,8 +309,8 @@ def test_offsets_past_two_to_the_31(device, ins, strides):
 @pytest.mark.gpu
 @FORMS
 def test_a_batch_of_65536(device, ins):
-    levels = TestConv1d()
-    levels.check(levels.inputs(Maker(torch.float16, device), (65536, 4 // ins, ins, ins, 3, 70), padding=1))
+    levels = TestConv1d()  # in fp16 the parameters' gradients would be infinite, and so compare with anything
+    levels.check(levels.inputs(Maker(torch.bfloat16, device), (65536, 4 // ins, ins, ins, 3, 70), padding=1))
 
 
 @pytest.mark.gpu

@@ -46,6 +46,15 @@ def test_a_swapped_layer_matches_torch(device, mode, shape, options):
     assert_matches(swapped(stock), stock, torch.randn(shape, device=device))
 
 
+@pytest.mark.parametrize("groups", [1, 4])
+def test_a_transposed_input_gives_an_output_that_views_as_torchs_does(device, groups):
+    stock = nn.Conv1d(4, 4, 3, groups=groups, device=device)
+    kept, x = Conv1d(4, 4, 3, groups=groups, keep_layout=True, device=device), torch.randn(2, 9, 4, device=device).mT
+    kept.load_state_dict(stock.state_dict())
+    torch.testing.assert_close(swapped(stock)(x).view(2, -1), stock(x).view(2, -1))
+    torch.testing.assert_close(kept(x).mT.view(2, -1), stock(x).mT.flatten(1))
+
+
 def test_extras_leave_the_state_dict_alone_and_are_shown():
     ours, stock = Conv1d(4, 4, 3, causal=True, activation="silu"), nn.Conv1d(4, 4, 3)
     ours.load_state_dict(stock.state_dict())

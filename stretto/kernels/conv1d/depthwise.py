@@ -59,12 +59,12 @@ def _load_run(X, start, step_stride, length, live, MODE: tl.constexpr, PLAN: tl.
 
 
 @triton.jit
-def _store_run(Y, run, start, step_stride, length, live, SPREAD: tl.constexpr, PLAN: tl.constexpr):
-    if PLAN.channels_last:
-        for i in tl.static_range(tl.constexpr(PLAN.run)):
+def _store_run(Y, run, start, step_stride, length, live, SPREAD: tl.constexpr, CHANNELS_LAST: tl.constexpr):
+    if CHANNELS_LAST:
+        for i in tl.static_range(len(run)):
             tl.store(Y + (start + i * SPREAD) * step_stride, run[i], live & (start + i * SPREAD < length))
     else:
-        position = start[:, None] + tl.arange(0, PLAN.run) * SPREAD
+        position = start[:, None] + tl.arange(0, len(run)) * SPREAD
         tl.store(Y[:, None] + position * step_stride, _stack(run), live[:, None] & (position < length))
 
 
@@ -103,7 +103,7 @@ def _add_taps(sums, window, W, first_tap, tap_stride, live, WALK: tl.constexpr, 
 @triton.jit
 def depthwise_kernel(
     X, W, BIAS, RESIDUAL, Y, Z, x_strides, w_strides, residual_strides, y_strides, channels, x_length, y_length,
-    ACTIVATION: tl.constexpr, WALK: tl.constexpr, PLAN: tl.constexpr,
+    ACTIVATION: tl.constexpr, Y_CHANNELS_LAST: tl.constexpr, WALK: tl.constexpr, PLAN: tl.constexpr,
 ):  # fmt: skip
     """W: [channels, ins, taps]. Z, if given, keeps the activation's input and is laid out like Y."""
     program, first_tap = peel(tl.program_id(0), WALK.phases)
@@ -127,7 +127,7 @@ def depthwise_kernel(
     t = t * WALK.spread + phase
     at = sequence * y_strides[0] + channel * y_strides[1]
     if Z is not None:
-        _store_run(Z + at, z, t, y_strides[2], y_length, live, WALK.spread, PLAN)
+        _store_run(Z + at, z, t, y_strides[2], y_length, live, WALK.spread, Y_CHANNELS_LAST)
     if RESIDUAL is not None:
         RESIDUAL += sequence * residual_strides[0] + channel * residual_strides[1]
         residual = _load_run(RESIDUAL, t, residual_strides[2], y_length, live, "zeros", PLAN)
@@ -135,7 +135,7 @@ def depthwise_kernel(
     for i in tl.static_range(tl.constexpr(PLAN.run)):
         activated = apply_activation(z[i], ACTIVATION, is_half(Y.dtype))
         y += (activated if RESIDUAL is None else activated + residual[i],)
-    _store_run(Y + at, y, t, y_strides[2], y_length, live, WALK.spread, PLAN)
+    _store_run(Y + at, y, t, y_strides[2], y_length, live, WALK.spread, Y_CHANNELS_LAST)
 
 
 @triton.jit
@@ -184,7 +184,7 @@ def depthwise_weight_kernel(
                 dz += (activation_backward(dy[i], z[i], ACTIVATION, is_half(X.dtype)),)
             if DZ is not None:
                 ROW = DZ + sequence * dz_strides[0] + channel * dz_strides[1]
-                _store_run(ROW, dz, t, dz_strides[2], y_length, live, 1, PLAN)
+                _store_run(ROW, dz, t, dz_strides[2], y_length, live, 1, PLAN.channels_last)
         for i in tl.static_range(tl.constexpr(PLAN.run)):
             bias_total += dz[i]
             added = ()

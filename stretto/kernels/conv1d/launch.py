@@ -15,30 +15,32 @@ def _is_channels_last(x: Tensor) -> bool:
     return x.stride(1) == 1 and x.stride(2) != 1 and x.shape[1] > 1
 
 
-def _new_activation(x: Tensor, channels: int, length: int) -> Tensor:
-    """Outputs and gradients are laid out like the input."""
-    if _is_channels_last(x):
+def _new_activation(x: Tensor, channels: int, length: int, keep_layout: bool = True) -> Tensor:
+    if keep_layout and _is_channels_last(x):
         return x.new_empty(x.shape[0], length, channels).mT.detach()  # autograd forbids in-place changes to a view
     return x.new_empty(x.shape[0], channels, length)
 
 
 def _outputs(
     x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None,
-    stride: int, dilation: int, groups: int, left: int, right: int, mode: str, activation: str | None, trains: bool,
+    stride: int, dilation: int, groups: int, left: int, right: int, mode: str, activation: str | None,
+    keep_layout: bool, trains: bool,
 ) -> list[Tensor]:  # fmt: skip
     channels, ins, taps = weight.shape
     length = output_length(x.shape[2], taps, stride, dilation, left, right)
     keeps = trains and activation is not None and not plans.recomputes(ins, channels // groups, taps)
-    return [_new_activation(x, channels, length) for _ in range(2 if keeps else 1)]
+    return [_new_activation(x, channels, length, keep_layout) for _ in range(2 if keeps else 1)]
 
 
 @runtime.register(_outputs)
 def conv1d(
     x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None,
-    stride: int, dilation: int, groups: int, left: int, right: int, mode: str, activation: str | None, trains: bool,
+    stride: int, dilation: int, groups: int, left: int, right: int, mode: str, activation: str | None,
+    keep_layout: bool, trains: bool,
 ) -> list[Tensor]:  # fmt: skip
     """Returns the output and, if the backward pass will need it, the activation's input."""
-    outputs = _outputs(x, weight, bias, residual, stride, dilation, groups, left, right, mode, activation, trains)
+    settings = (stride, dilation, groups, left, right, mode, activation)
+    outputs = _outputs(x, weight, bias, residual, *settings, keep_layout, trains)
     channels, ins, taps = weight.shape
     walk = plans.forward_walk(ins, channels // groups, taps, stride, dilation, left, mode)
     convolve = _depthwise if plans.is_depthwise(ins, walk.outs) else _dense
@@ -121,7 +123,7 @@ def _depthwise(
     runtime.launch(
         depthwise_kernel, (batch * blocks * spans * walk.phases,), x, weight, bias, residual, y, z,
         x.stride(), weight.stride(), _strides(residual), y.stride(),
-        channels, x.shape[2], length, ACTIVATION=activation, WALK=walk, PLAN=plan,
+        channels, x.shape[2], length, ACTIVATION=activation, Y_CHANNELS_LAST=_is_channels_last(y), WALK=walk, PLAN=plan,
     )  # fmt: skip
 
 
@@ -150,16 +152,15 @@ def _depthwise_weight(
     return dy if dz is None else dz
 
 
-def _is_aligned(x: Tensor, axis: int) -> bool:
-    """Whether Triton will widen accesses along an axis. It does so only where it sees multiples of 16."""
-    strides = x.stride()
+def _is_aligned(x: Tensor) -> bool:
+    """Whether Triton will widen accesses along the inner axis. It does so only where it sees multiples of 16."""
+    strides, axis = x.stride(), 1 if _is_channels_last(x) else 2
     return strides[axis] == 1 and (x.shape[axis] | strides[0] | strides[3 - axis] | int(x.storage_offset())) % 16 == 0
 
 
 def _dense_work(walk: Walk, x: Tensor, y: Tensor) -> plans.DenseWork:
-    axis = 1 if _is_channels_last(x) else 2
-    wide = walk.ins % 16 == walk.outs % 16 == 0 and (axis == 1 or plans.shifts_by_vectors(walk))
-    wide = wide and _is_aligned(x, axis) and _is_aligned(y, axis)
+    wide = walk.ins % 16 == walk.outs % 16 == 0 and (_is_channels_last(x) or plans.shifts_by_vectors(walk))
+    wide = wide and _is_aligned(x) and _is_aligned(y)
     tf32 = x.dtype == torch.float32 and torch.backends.cudnn.conv.fp32_precision == "tf32"  # type: ignore[attr-defined]
     steps = plans.length_class(ceil_div(y.shape[2], walk.spread))
     return plans.DenseWork(steps, x.itemsize, tf32, wide, runtime.hardware(x.device))

@@ -31,11 +31,12 @@ def conv1d(
     causal: bool = False,
     activation: str | None = None,
     residual: Tensor | None = None,
+    keep_layout: bool = False,
 ) -> Tensor:
     """torch's `conv1d`, extended to `activation(convolution + bias) + residual` in one pass.
 
-    `causal` pads on the left only, so that no output reads a later input. A channels-last input, which is the
-    transpose of a [batch, length, channels] tensor, gives a channels-last output.
+    `causal` pads on the left only, so that no output reads a later input. The output is contiguous, as torch's is.
+    With `keep_layout`, our kernels give a channels-last input (a transposed [batch, length, channels]) such an output.
     """
     check_extras(padding, padding_mode, causal, activation)
     x, weight, bias = autocast(input, weight, bias)
@@ -49,8 +50,8 @@ def conv1d(
     if not backend.use_kernel("conv1d", x, weight, bias, residual, trains=True):
         return reference.conv1d(x, weight, bias, residual, *settings)
     if residual is not None and residual.dtype != x.dtype:  # autocast leaves a residual stream in fp32
-        return _convolve(x, weight, bias, None, settings) + residual
-    return _convolve(x, weight, bias, residual, settings)
+        return _convolve(x, weight, bias, None, settings, keep_layout) + residual
+    return _convolve(x, weight, bias, residual, settings, keep_layout)
 
 
 def conv1d_step(
@@ -142,20 +143,24 @@ def _checked_length(
     return reference.output_length(length, taps, stride, dilation, left, right) if fits else 0
 
 
-def _convolve(x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, settings: Settings) -> Tensor:
+def _convolve(
+    x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, settings: Settings, keep_layout: bool
+) -> Tensor:
     if x.ndim == 2:
-        return _convolve(x[None], weight, bias, None if residual is None else residual[None], settings).squeeze(0)
+        residual = None if residual is None else residual[None]
+        return _convolve(x[None], weight, bias, residual, settings, keep_layout).squeeze(0)
     if needs_gradient(x, weight, bias, residual):
-        return _Convolution.apply(x, weight, bias, residual, settings)
-    return launch.conv1d(x, weight, bias, residual, *settings, False)[0]
+        return _Convolution.apply(x, weight, bias, residual, settings, keep_layout)
+    return launch.conv1d(x, weight, bias, residual, *settings, keep_layout, False)[0]
 
 
 class _Convolution(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, settings: Settings
-    ) -> Tensor:
-        y, *kept = launch.conv1d(x, weight, bias, residual, *settings, True)
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, settings: Settings,
+        keep_layout: bool,
+    ) -> Tensor:  # fmt: skip
+        y, *kept = launch.conv1d(x, weight, bias, residual, *settings, keep_layout, True)
         ctx.save_for_backward(x, weight, bias, kept[0] if kept else None)
         ctx.settings = settings
         return y
@@ -170,7 +175,7 @@ class _Convolution(torch.autograd.Function):
         left, right, mode = settings[3:6]
         if needs[0] and mode != "zeros":
             dx = _fold_padding(dx, left, right, mode)
-        gradients = zip((dx, dweight, dbias, dy, None), ctx.needs_input_grad, strict=True)
+        gradients = zip((dx, dweight, dbias, dy, None, None), ctx.needs_input_grad, strict=True)
         return tuple(gradient if needed else None for gradient, needed in gradients)
 
 
