@@ -1,6 +1,7 @@
 """The adding problem: a TCN, an LSTM or a GRU reads 600 numbers, and must then give the sum of the two marked ones."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -8,16 +9,16 @@ import torch
 from examples import loop, measures
 from stretto.models import small
 
-LENGTH = 600
+SHORTEST, LENGTH = 20, 600
 SHAPES: dict[str, dict[str, Any]] = {
     "tcn": dict(width=16, layers=7, kernel_size=4),  # its last output reads 763 elements
     "lstm": dict(width=32, memory_span=LENGTH),
     "gru": dict(width=32, memory_span=LENGTH),
 }
 RECIPES: dict[str, dict[str, Any]] = {
-    "tcn": dict(steps=4000, learning_rate=5e-3, batch_size=16),
-    "lstm": dict(steps=3000, learning_rate=2e-2),
-    "gru": dict(steps=1000, learning_rate=2e-2),
+    "tcn": dict(steps=6000, learning_rate=1e-2, batch_size=16, growing_steps=1000),
+    "lstm": dict(steps=4000, learning_rate=2e-2),
+    "gru": dict(steps=2000, learning_rate=2e-2, growing_steps=600),
 }
 
 
@@ -33,19 +34,27 @@ def make_batch(size: int, length: int) -> loop.Batch:
 
 
 def main(argv: Sequence[str] | None = None) -> dict[str, float]:
-    parser = loop.parser(__doc__, "adding", weight_decay=0.0)
+    parser = loop.parser(__doc__, "adding", weight_decay=0.0, clip=0.02)
+    parser.add_argument("--growing-steps", type=int, default=0, help="in which training sequences grow from 20 to 600")
     parser.add_argument("--encoder", choices=list(SHAPES), default="tcn", help="each has its own defaults")
     encoder = parser.parse_args(argv).encoder
     parser.set_defaults(output=parser.get_default("output") / encoder, **RECIPES[encoder])
     args = loop.parse(parser, argv)
-    length, held_out = (20, 8) if args.quick else (LENGTH, 1000)
+    length, held_out = (SHORTEST, 8) if args.quick else (LENGTH, 1000)
     validation, test = (make_batch(held_out, length) for _ in range(2))
 
-    model, epochs = small.Model(config(encoder)), loop.generated(lambda: make_batch(args.batch_size, length))
+    def epochs(epoch: int) -> Iterator[loop.Batch]:
+        """In short sequences the marks are easy to find, which spares a long plateau."""
+        for step in itertools.count(1):
+            grown = min(step / max(args.growing_steps, 1), 1)
+            yield make_batch(args.batch_size, round(SHORTEST * (length / SHORTEST) ** grown))
+
+    model = small.Model(config(encoder))
     loop.train(model, epochs, lambda model: model(**validation).loss, args)
     with torch.no_grad():
         return measures.finish(model, args, {"test MSE": float(model(**test).loss)})
 
 
 if __name__ == "__main__":
+    torch.set_flush_denormal(True)  # gradients fade into denormals over 600 steps, and those are slow on a CPU
     main()

@@ -33,7 +33,7 @@ def make_batch(size: int) -> loop.Batch:
 
 def valid_share(model: small.Model, count: int) -> float:
     """Plain sampling from "B", with no filter to hide an unlikely mistake. A string ends at its second E."""
-    written = generate(model, [[0]] * count, max_new_tokens=80, do_sample=True)
+    written = generate(model, [0], n=count, max_new_tokens=80, do_sample=True, seed=0)
     texts = ("B" + "".join(LETTERS[token] for token in each.token_ids) for each in written)
     return sum(GRAMMAR.match(text) is not None for text in texts) / count
 

@@ -19,14 +19,14 @@ from stretto.models.checkpoint import Files
 from stretto.models.small import Model
 
 OPTIONS = (
-    "max_new_tokens", "min_new_tokens", "do_sample", "temperature", "top_k", "top_p", "min_p", "seed",
+    "max_new_tokens", "min_new_tokens", "do_sample", "temperature", "top_k", "top_p", "min_p", "seed", "n",
     "repetition_penalty", "presence_penalty", "frequency_penalty", "logit_bias", "no_repeat_ngram_size",
 )  # fmt: skip
 NO_LIMIT = 2**31  # on a prompt's length
 
 
 def generate(model: Model, prompts: Any, *, eos_token_id: int | None = None, **options: Any) -> Any:
-    """A `Completion` for a list of token ids, or a list of them for a list of such prompts.
+    """A `Completion` for a list of token ids, or `n` of them in a list. A list of prompts gives a list of those.
 
     `options` are those of the engine's that `OPTIONS` names. Dropout is off, whatever mode the model is in.
     """
@@ -43,7 +43,7 @@ def generate(model: Model, prompts: Any, *, eos_token_id: int | None = None, **o
         if isinstance(prompt, str):
             raise TypeError("A small model has no tokenizer, so a prompt must be a list of token ids")
         tokens = encoder.encode(prompt, f"Prompt {index}" if is_batch else "The prompt")
-        requests.append(_request(tokens, checked, frozenset(eos)))
+        requests += [_request(list(tokens), checked, frozenset(eos), copy) for copy in range(checked.n)]
 
     modes = {module: module.training for module in model.modules()}
     try:
@@ -52,17 +52,19 @@ def generate(model: Model, prompts: Any, *, eos_token_id: int | None = None, **o
     finally:
         for module, training in modes.items():
             module.training = training
-    completions = [
+    results: list[Any] = [
         Completion("", output.token_ids, output.finish_reason or "length", request.prompt_length)
         for request in requests
         for output in request.outputs
     ]
-    return completions if is_batch else completions[0]
+    if checked.n > 1:
+        results = [results[start : start + checked.n] for start in range(0, len(results), checked.n)]
+    return results if is_batch else results[0]
 
 
-def _request(tokens: list[int], options: Options, eos_tokens: frozenset[int]) -> Request:
+def _request(tokens: list[int], options: Options, eos_tokens: frozenset[int], copy: int) -> Request:
     """As in the engine, a given seed means the same for a prompt in a list as alone."""
-    key = secrets.token_bytes() if options.seed is None else str(options.seed).encode()
+    key = secrets.token_bytes() if options.seed is None else f"{options.seed} {copy}".encode()
     limit = len(tokens) + options.most_new_tokens(len(tokens))
     seed = int.from_bytes(hashlib.blake2b(key, digest_size=8).digest())
     return Request(tokens, limit, options, [Output()], seed=seed, eos_tokens=eos_tokens, done=limit == len(tokens))

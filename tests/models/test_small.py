@@ -188,11 +188,12 @@ def test_sampling_follows_the_model_the_seed_and_the_options():
     def tokens(prompts, **options):
         return [each.token_ids for each in generate(model, prompts, **dict(max_new_tokens=12, temperature=1) | options)]
 
-    drawn = torch.tensor(tokens([[0]], max_new_tokens=600, seed=0, top_k=2))
+    drawn = torch.tensor(tokens([0], n=50, seed=0, top_k=2))
     assert drawn.unique().tolist() == [0, 1]
     assert drawn.float().mean() == pytest.approx(3 / 8, abs=0.06)
     assert tokens([[1], [2, 3]], seed=5)[1:] == tokens([[2, 3]], seed=5) != tokens([[2, 3]], seed=6)
     assert len(set(map(tuple, tokens([[1]] * 8)))) > 1
+    assert len(set(map(tuple, tokens([1], n=3, seed=0)))) == 3
     assert tokens([[4]], temperature=0, no_repeat_ngram_size=1, max_new_tokens=4) == [[0, 1, 2, 3]]
     assert tokens([[4]], temperature=0, eos_token_id=0, min_new_tokens=2, logit_bias={1: -math.inf}) == [[2, 2]]
     assert tokens([[4]], max_new_tokens=0) == [[]]
