@@ -37,13 +37,14 @@ def generate(model: Model, prompts: Any, *, eos_token_id: int | None = None, **o
         raise ValueError(f"A small model has no generation option {name!r}. It takes {', '.join(OPTIONS)}")
     eos = [] if eos_token_id is None else [check_number("eos_token_id", eos_token_id, int, 0, config.vocabulary - 1)]
     prompts, is_batch = split_inputs(prompts)
-    encoder = PromptEncoder(Files(), None, config.vocabulary, NO_LIMIT, is_source=False)
-    checked, requests = resolve_options({}, options, config.vocabulary), []
-    for index, prompt in enumerate(prompts):
-        if isinstance(prompt, str):
-            raise TypeError("A small model has no tokenizer, so a prompt must be a list of token ids")
-        tokens = encoder.encode(prompt, f"Prompt {index}" if is_batch else "The prompt")
-        requests += [_request(list(tokens), checked, frozenset(eos), copy) for copy in range(checked.n)]
+    if any(isinstance(prompt, str) for prompt in prompts):
+        raise TypeError("A small model has no tokenizer, so a prompt must be a list of token ids")
+    checked = resolve_options({}, options, config.vocabulary)
+    requests = [
+        _request(list(tokens), checked, frozenset(eos), copy)
+        for tokens in PromptEncoder(Files(), None, config.vocabulary, NO_LIMIT, False).encode_all(prompts, is_batch)
+        for copy in range(checked.n)
+    ]
 
     modes = {module: module.training for module in model.modules()}
     try:

@@ -213,7 +213,7 @@ def test_a_saved_model_opens_the_same(name, tmp_path):
     model = make(name, features=3, dropout=0.5)
     model.save_pretrained(tmp_path / "model")
     with torch.inference_mode():
-        opened = small.load(tmp_path / "model", "cpu")
+        opened = stretto.load(tmp_path / "model", "cpu")
     inputs = example_inputs(model.config)
     assert opened.config == model.config
     assert torch.equal(opened(inputs).logits, model(inputs).logits)
