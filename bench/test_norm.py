@@ -8,6 +8,8 @@ import torch.nn.functional as F
 from bench.harness import eager, graphed
 from bench.passes import check_agreement, compiled, leaf, liger, race_passes
 from bench.report import OURS
+from stretto.kernels.norm import Norm, normalize
+from stretto.nn.eager import SMALL_NORM
 from stretto.nn.normalization import layer_norm, rms_norm
 
 pytestmark = pytest.mark.gpu
@@ -47,9 +49,14 @@ def test_norm(shape, kind, backward, benchmark):
 
 
 @passes
-@pytest.mark.quick
-def test_small_norm_host_time(backward, benchmark):
-    functions, inputs = contenders("layer", 512, 768)
+@pytest.mark.parametrize("rows", [pytest.param(512, marks=pytest.mark.quick), 4096, 8192, 12288, 16384])
+def test_small_norm_host_time(rows, backward, benchmark):
+    """`SMALL_NORM` belongs where our kernel overtakes eager torch."""
+    functions, inputs = contenders("layer", rows, 768)
+    target = "within 1.15x of torch"
+    if inputs[0].numel() < SMALL_NORM:
+        functions["our kernel"] = lambda x, gain, bias: normalize(x, Norm(gain, bias, 1e-5, True))
+        target += "; a miss, since it is handed over to torch"
     check_agreement(functions, inputs, backward)
     timer = functools.partial(eager, repeats=1000)
-    race_passes(benchmark, functions, inputs, backward, timer=timer, target="within 1.15x of torch")
+    race_passes(benchmark, functions, inputs, backward, timer=timer, target=target)

@@ -31,10 +31,15 @@ def first_order(backward: Backward) -> Backward:
     return checked  # type: ignore[return-value]
 
 
+def is_autocast(x: Tensor) -> bool:
+    """Whether autocast is on for x's device. torch raises when it is asked about the meta device."""
+    return not x.is_meta and torch.is_autocast_enabled(x.device.type)
+
+
 def autocast(*tensors: Tensor | None) -> tuple[Any, ...]:
     """Cast the inputs of a matmul-like op as torch's autocast does: float64 and integers are left alone."""
     first = tensors[0]
-    if first is None or not torch.is_autocast_enabled(first.device.type):
+    if first is None or not is_autocast(first):
         return tensors
     dtype = torch.get_autocast_dtype(first.device.type)
     return tuple(

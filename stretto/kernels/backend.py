@@ -27,6 +27,7 @@ class Path(StrEnum):
     TRITON = "triton"
     CUBLAS = "torch: products of many rows, and those that need a gradient, are left to cuBLAS"
     LOOKUP = "torch: embeddings that need a gradient use its sorted, repeatable backward pass"
+    SMALL = "torch: a small eager call of a drop-in norm would not pay for a launch from Python"
     FORCED = "reference: STRETTO_BACKEND=reference"
     NO_TRITON = "reference: Triton is not installed"
     DEVICE = "reference: the kernels need a CUDA device (or TRITON_INTERPRET=1)"

@@ -42,8 +42,7 @@ def scaled_dot_product_attention(
     variant = getattr(attn_mask, "variant", None)  # of a `CausalBias`, whose module is slow to import
     if variant is not None:
         attn_mask, is_causal = None, True
-    if not query.is_meta:  # autocast does not know that device
-        query, key, value, attn_mask = autocast(query, key, value, attn_mask)
+    query, key, value, attn_mask = autocast(query, key, value, attn_mask)
     _check_tensors(query, key, value, attn_mask)
     if window is not None and window < 1:
         raise ValueError(f"window must be at least 1, not {window}")

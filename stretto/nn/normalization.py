@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from stretto.kernels.norm import Norm, normalize
+from stretto.nn.eager import leaves_norm_to_torch
 
 # Older versions of torch leave RMSNorm in its input's dtype under CUDA autocast.
 _AUTOCAST_WIDENS_RMS = torch._C._dispatch_has_kernel_for_dispatch_key("aten::rms_norm", "AutocastCUDA")
@@ -20,7 +21,9 @@ def layer_norm(
     eps: float = 1e-5,
 ) -> Tensor:
     """`torch.nn.functional.layer_norm` on our kernels."""
-    widens = _is_autocast(input)
+    if leaves_norm_to_torch(input):
+        return torch.layer_norm(input, normalized_shape, weight, bias, eps)
+    widens = _autocast_widens(input)
     if not (_fits(input, normalized_shape, weight, bias) and (widens or _dtypes_agree(input, weight, bias))):
         return F.layer_norm(input, normalized_shape, weight, bias, eps)
     return _normalize(input, len(normalized_shape), Norm(weight, bias, eps, True), widens)
@@ -30,10 +33,11 @@ def rms_norm(
     input: Tensor, normalized_shape: Sequence[int], weight: Tensor | None = None, eps: float | None = None
 ) -> Tensor:
     """`torch.nn.functional.rms_norm` on our kernels."""
-    if not _fits(input, normalized_shape, weight, None):
+    one_kernel = weight is None or weight.dtype == input.dtype  # with mixed dtypes torch launches several
+    if (one_kernel and leaves_norm_to_torch(input)) or not _fits(input, normalized_shape, weight, None):
         return torch.rms_norm(input, normalized_shape, weight, eps)
     norm = Norm(weight, None, _rms_eps(eps, input.dtype), False)
-    return _normalize(input, len(normalized_shape), norm, _AUTOCAST_WIDENS_RMS and _is_autocast(input))
+    return _normalize(input, len(normalized_shape), norm, _AUTOCAST_WIDENS_RMS and _autocast_widens(input))
 
 
 class LayerNorm(torch.nn.LayerNorm):
@@ -55,7 +59,7 @@ def _rms_eps(eps: float | None, dtype: torch.dtype) -> float:
     return torch.finfo(torch.promote_types(dtype, torch.float32)).eps if eps is None else eps
 
 
-def _is_autocast(x: Tensor) -> bool:
+def _autocast_widens(x: Tensor) -> bool:
     """Whether autocast gives a norm of x in fp32. On a CPU it leaves norms alone."""
     return x.is_cuda and torch.is_autocast_enabled("cuda") and x.dtype != torch.float64
 

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.modules import module as hooks
 
+from stretto.kernels.autograd import is_autocast
 from stretto.kernels.norm import Norm, add_and_normalize, normalize
 from stretto.nn.normalization import LayerNorm, RMSNorm, _rms_eps
 
@@ -70,7 +71,7 @@ class Stream:
         """The stream, or its `pre_norm`. What only a matrix product will read may come in autocast's dtype."""
         branch, post_norm, device = self._branch, self._post_norm, self.residual.device.type
         self._branch = self._post_norm = None
-        narrows = for_product and torch.is_autocast_enabled(device) and self.residual.dtype != torch.float64
+        narrows = for_product and is_autocast(self.residual) and self.residual.dtype != torch.float64
         dtype = torch.get_autocast_dtype(device) if narrows else None
         if post_norm is not None:
             x = self._normalize(branch, post_norm, dtype if pre_norm is None else None, replaces=True)
@@ -87,7 +88,7 @@ class Stream:
     def _normalize(self, branch: Branch | None, module: Any, dtype: torch.dtype | None, replaces: bool) -> Tensor:
         residual = self.residual
         # Under autocast, whether the norm of a 16-bit stream is fp32 is for the module to say, unless nobody sees it.
-        may_widen = residual.itemsize == 2 and torch.is_autocast_enabled(residual.device.type)
+        may_widen = residual.itemsize == 2 and is_autocast(residual)
         if (
             not is_plain_norm(module)
             or (may_widen and (replaces or dtype is None))

@@ -10,6 +10,7 @@ from torch.nn.modules.transformer import _detect_is_causal_mask, _get_seq_len
 from stretto.kernels.attention import Extents
 from stretto.kernels.autograd import needs_gradient
 from stretto.nn import blocks
+from stretto.nn.eager import may_wait_for
 from stretto.nn.multihead import Masks, MultiheadAttention, Packed
 from stretto.nn.normalization import LayerNorm
 from stretto.nn.residual import Stream, is_plain
@@ -112,7 +113,7 @@ class TransformerEncoder(nn.TransformerEncoder):
             return _encode(layers, src, mask, padding, is_causal).read(self.norm)
 
         time_first = src.ndim == 3 and not layers[0].self_attn.batch_first
-        if (mask is not None) == bool(is_causal) and _may_wait_for(src) and all(map(_packs, layers)):
+        if (mask is not None) == bool(is_causal) and may_wait_for(src) and all(map(_packs, layers)):
             x = _encode_packed(layers, src, torch.atleast_2d(skipped), bool(is_causal), time_first)
         else:
             x = _encode(layers, src, mask, padding, is_causal).read()
@@ -140,7 +141,7 @@ class TransformerEncoder(nn.TransformerEncoder):
         if not getattr(self, "mask_check", True):
             return padded
         trailing = (padded[:, :-1] <= padded[:, 1:]).all()
-        if not _may_wait_for(src):
+        if not may_wait_for(src):
             return padded & trailing
         return padded if trailing else None
 
@@ -247,11 +248,6 @@ def _check_padding(src: Tensor, padding: Tensor | None, batch_first: bool) -> No
 
 def _packs(layer: nn.Module) -> bool:
     return is_plain(layer, TransformerEncoderLayer) and blocks.takes_packed_rows(layer)
-
-
-def _may_wait_for(x: Tensor) -> bool:
-    """Whether the host may read a value from x's device."""
-    return not (torch.compiler.is_compiling() or (x.is_cuda and torch.cuda.is_current_stream_capturing()))
 
 
 def _end_to_end(lengths: Tensor) -> Extents:

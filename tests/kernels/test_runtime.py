@@ -12,8 +12,10 @@ import torch
 import triton
 import triton.language as tl
 from triton.backends.compiler import GPUTarget
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from stretto.kernels import runtime
+from stretto.kernels.attention.kernel import Statistics
 
 
 @triton.jit(do_not_specialize=["free"])
@@ -49,8 +51,11 @@ def compare_launches():
     usual = dict(X=x, Y=x, count=5, free=5, scale=1.0)
     changes = [{}, dict(X=x[1:]), dict(X=x.half()), dict(Y=None), dict(scale=2.5), dict(free=16), dict(free=2**31)]
     changes += [dict(count=count) for count in (1, 7, 16, 2**31)]
+    records = [(x, 1), (x, 2), Statistics(x, None, None, 16), TensorDescriptor(x, [8], [1], [8])]
+    changes += [dict(Y=record) for record in records]
     calls = [(usual | change, {}) for change in changes]
-    calls += [(usual, options) for options in (dict(FLAG=True), dict(num_warps=2), dict(launch_pdl=True))]
+    calls += [(usual, {name: True}) for name in ("FLAG", "launch_pdl", "launch_cooperative_grid", "debug")]
+    calls += [(usual, dict(num_warps=2))]
 
     grids = itertools.cycle([(3,), (3, 4), (3, 4, 5)])
     for repeated, driver.device in itertools.product((False, True), (0, 1)):

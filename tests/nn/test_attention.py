@@ -139,6 +139,11 @@ def test_causal_queries_are_the_first_tokens_unless_a_bias_says_otherwise(device
     assert scaled_dot_product_attention(q, k, v, causal_lower_right(2, 5)).flatten().tolist() == pytest.approx([1.5, 2])
 
 
+def test_meta_tensors_give_a_shape():
+    q = torch.empty(2, 4, 5, 8, device="meta")
+    assert scaled_dot_product_attention(q, q, q[..., :3]).shape == (2, 4, 5, 3)
+
+
 def ones(*shape, **options):
     return torch.ones(shape, **options)
 

@@ -135,6 +135,15 @@ def test_distributed_data_parallel(tmp_path):
             process.kill()
 
 
+def test_meta_tensors_give_shapes():
+    with torch.device("meta"):
+        model, x = accelerated(nn.Transformer(WIDTH, 2, 1, 1, 8, batch_first=True).half()), torch.empty(2, 5, WIDTH)
+        y = model(x.half(), x[:, :3].half(), tgt_mask=torch.zeros(3, 3))
+        assert y.shape == (2, 3, WIDTH)
+        loss = accelerated(nn.CrossEntropyLoss(reduction="none"))
+        assert loss(y[0], torch.empty(3, dtype=torch.int64)).shape == (3,)
+
+
 def captured(call):
     stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     stream.wait_stream(torch.cuda.current_stream())

@@ -131,6 +131,8 @@ def _batched(q: Tensor, k: Tensor, v: Tensor, pattern: Pattern) -> Tensor:
     own_flag = mask is None and (not pattern.bottom_right or q.shape[2] == k.shape[2])  # torch's needs no matrix
     if any(extra is not None for extra in extras) or (pattern.causal and not own_flag):
         q, k, v, mask = _spelled_out(q, k, v, mask, pattern)
+    if mask is not None and q.is_cuda:  # the fused kernels there need a column for each key, and the dtype of q
+        mask = (mask.to(q.dtype) if mask.is_floating_point() else mask).expand(-1, -1, -1, k.shape[2])
     causal, grouped = pattern.causal and mask is None, bool(q.shape[1] != k.shape[1])
     return F.scaled_dot_product_attention(
         q, k, v, mask, pattern.dropout, causal, scale=pattern.scale, enable_gqa=grouped
@@ -169,6 +171,4 @@ def _spelled_out(
         radius, head = pattern.table.shape[1] // 2, torch.arange(q.shape[1], device=q.device)[:, None, None]
         biases.append(pattern.table.to(wide)[head, (key - position).clamp(-radius, radius) + radius])
     whole = torch.where(allowed, sum(biases), -math.inf) if biases else allowed
-    if biases and q.is_cuda:  # the fused kernels there take a mask only in the dtype of q
-        whole = whole.to(q.dtype)
     return q, k, v, whole[(None,) * (4 - whole.ndim)]

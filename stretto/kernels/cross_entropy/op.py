@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from stretto.kernels import backend
-from stretto.kernels.autograd import autocast, first_order, needs_gradient
+from stretto.kernels.autograd import autocast, first_order, is_autocast, needs_gradient
 from stretto.kernels.checks import expect
 from stretto.kernels.cross_entropy import reference
 from stretto.kernels.cross_entropy.reference import Criterion
@@ -20,7 +20,7 @@ LABEL_DTYPES = (torch.int64, torch.uint8)
 def cross_entropy(logits: Tensor, target: Tensor, criterion: Criterion) -> Tensor:
     """torch's `cross_entropy`. A call that torch refuses goes to the reference, to be refused in torch's words."""
     class_weight, ignore_index, reduction, smoothing = criterion
-    casts = torch.is_autocast_enabled(logits.device.type)
+    casts = is_autocast(logits)
     if not _is_valid(logits, target, criterion, casts):
         return reference.cross_entropy(logits, target, criterion)
     soft = target.is_floating_point()
