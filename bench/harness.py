@@ -61,7 +61,7 @@ def graphed(call: Callable[[], object], repeats: int = 20) -> Trial:
         for _ in range(repeats):
             call()
     replay = eager(graph.replay, 5)
-    return lambda: replay() / repeats
+    return lambda _inputs=call: replay() / repeats  # the graph has only the addresses of what `call` keeps alive
 
 
 @functools.cache

@@ -61,11 +61,9 @@ def race_passes(
     target: str | None = None,
 ) -> None:
     incoming = [torch.randn_like(y) for y in tree_leaves(functions[OURS](*inputs))]
-    kept = []  # a graph holds only the addresses of its inputs, and each capture frees the memory of dead ones
 
     def trial(function: Callable[..., Any]) -> Trial:
         copies, gradients = [x.detach().clone().requires_grad_(backward) for x in inputs], [*map(torch.clone, incoming)]
-        kept.append((copies, gradients))
         if not backward:
             return timer(lambda: function(*copies))
         return timer(lambda: torch.autograd.grad(function(*copies), copies, gradients))

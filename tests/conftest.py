@@ -36,6 +36,7 @@ def device():
     """Forces our kernels, and gives the device that runs them: the GPU, or else the CPU through the interpreter."""
     with backend("triton"):
         yield torch.device("cuda", 0) if HAS_GPU else torch.device("cpu")
+    torch.cuda.empty_cache()  # many workers share the card
 
 
 @pytest.fixture(autouse=True)

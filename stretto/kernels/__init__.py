@@ -5,7 +5,7 @@ from stretto.kernels.backend import Path
 # Each op, with the limits of its own that hand a call over to torch.
 OPS: dict[str, tuple[Path, ...]] = {
     "embedding": (Path.LOOKUP,),
-    "norm": (),
+    "norm": (Path.SMALL,),
     "linear": (Path.CUBLAS,),
     "activation": (),
     "rotary": (),

@@ -15,6 +15,7 @@ from stretto.kernels.autograd import needs_gradient
 
 HAS_TRITON = importlib.util.find_spec("triton") is not None
 KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+_DISPATCH = Tensor.__torch_dispatch__
 
 
 class Path(StrEnum):
@@ -35,6 +36,7 @@ class Path(StrEnum):
     DTYPE = "reference: the kernels take float32, float16 and bfloat16"
     GRADIENT = "reference: the kernel has no backward pass, and a gradient is required"
     WIDE_HEAD = "reference: the attention kernels take head sizes up to 256"
+    SUBCLASS = "reference: the kernels cannot read a tensor subclass such as DTensor"
     TRANSFORM = "reference: the kernels have no rules for forward-mode derivatives or torch.func"
 
 
@@ -59,7 +61,7 @@ def record_paths() -> Iterator[list[Call]]:
 
 def path_for(device: torch.device, dtype: torch.dtype) -> Path:
     """The path that ops take for tensors of this kind, where no limit of a single op stands in the way."""
-    backend = _backend()
+    backend = chosen_backend()
     if backend == "reference":
         return Path.FORCED
     if device.type != "cuda" and not (backend == "triton" and os.environ.get("TRITON_INTERPRET") == "1"):
@@ -83,19 +85,28 @@ def use_kernel(op: str, x: Tensor, *others: Tensor | None, limit: Path | None = 
     path = path_for(x.device, x.dtype)
     if path is Path.TRITON:
         path = limit or (Path.GRADIENT if not trains and needs_gradient(*tensors) else path)
-        path = Path.TRANSFORM if _is_transformed() else path
-    if path.value.startswith("reference") and _backend() == "triton":
+        path = Path.TRANSFORM if _is_transformed() else Path.SUBCLASS if _has_subclass(tensors) else path
+    if path.value.startswith("reference") and chosen_backend() == "triton":
         raise RuntimeError(f"STRETTO_BACKEND=triton, but {op} cannot run: {path.value.removeprefix('reference: ')}")
+    record(op, path)
+    return path is Path.TRITON
+
+
+def record(op: str, path: Path) -> None:
     if not torch.compiler.is_compiling() and (calls := _recording.get()) is not None:
         calls.append(Call(op, path))
-    return path is Path.TRITON
+
+
+def _has_subclass(tensors: list[Tensor]) -> bool:
+    """Whether any has its own dispatch, and so perhaps no memory of its own. A compiled graph dispatches by itself."""
+    return not torch.compiler.is_compiling() and any(type(x).__torch_dispatch__ is not _DISPATCH for x in tensors)
 
 
 def _is_transformed() -> bool:
     return torch.autograd.forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
 
 
-def _backend() -> str:
+def chosen_backend() -> str:
     backend = os.environ.get("STRETTO_BACKEND") or "auto"
     if backend not in ("auto", "triton", "reference"):
         raise ValueError(f"STRETTO_BACKEND must be auto, triton or reference, not {backend!r}")

@@ -20,7 +20,7 @@ def may_wait_for(x: Tensor) -> bool:
 
 def leaves_norm_to_torch(x: Tensor) -> bool:
     """Whether a norm of x is too small to pay for a launch from Python. If so, that path is recorded."""
-    if not x.is_cuda or torch.compiler.is_compiling() or x.numel() >= SMALL_NORM or backend._backend() != "auto":
+    if not x.is_cuda or torch.compiler.is_compiling() or x.numel() >= SMALL_NORM or backend.chosen_backend() != "auto":
         return False
     if _on_side_stream(x) and not x.is_nested:
         kind = x.device, x.dtype, x.shape[-1:]
@@ -28,8 +28,7 @@ def leaves_norm_to_torch(x: Tensor) -> bool:
             _warmed.add(kind)
         if kind in _warmed:
             return False
-    if (calls := backend._recording.get()) is not None:
-        calls.append(backend.Call("norm", backend.Path.SMALL))
+    backend.record("norm", backend.Path.SMALL)
     return True
 
 

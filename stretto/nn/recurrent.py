@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from stretto.kernels import backend
+from stretto.kernels.autograd import is_autocast
 from stretto.kernels.checks import expect
 from stretto.kernels.recurrent import Timeline, Weights, recur
 
@@ -131,7 +132,7 @@ class _Recurrent(nn.RNNBase):
     def _run(self, x: Tensor, states: list[Tensor], timeline: Timeline) -> tuple[Tensor, list[Tensor]]:
         layers = [[self._weights(suffix) for suffix in suffixes] for suffixes in self._suffixes()]
         dtype = layers[0][0].input.dtype
-        if x.dtype != dtype and not torch.is_autocast_enabled(x.device.type):
+        if x.dtype != dtype and not is_autocast(x):
             raise ValueError(f"RNN input dtype ({x.dtype}) does not match weight dtype ({dtype})")
         if x.shape[1] != self.input_size:
             raise RuntimeError(

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
 
 from stretto.kernels.attention import Extents, attention
 from stretto.kernels.backend import Path, record_paths
@@ -37,6 +38,11 @@ def test_forward_mode_tangents_are_never_dropped(device):
         normalize(torch.autograd.forward_ad.make_dual(x, x), BARE)
     with pytest.raises(RuntimeError, match="forward-mode"):
         torch.func.vmap(lambda row: normalize(row, BARE))(x)
+
+
+def test_a_subclass_with_no_memory_never_reaches_a_kernel(device):
+    with FakeTensorMode(), pytest.raises(RuntimeError, match="tensor subclass"):
+        normalize(torch.empty(2, 3, device=device), BARE)
 
 
 def test_an_unknown_backend_is_refused(monkeypatch):

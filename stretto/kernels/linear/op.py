@@ -3,7 +3,7 @@ from torch import Tensor
 
 from stretto.kernels import backend
 from stretto.kernels.activation.op import activate, check_activation
-from stretto.kernels.autograd import needs_gradient
+from stretto.kernels.autograd import is_autocast, needs_gradient
 from stretto.kernels.checks import expect
 from stretto.kernels.linear.product import SMALL_MATRIX, is_plain_inference, product
 from stretto.kernels.norm.op import check_norm, normalize
@@ -48,7 +48,7 @@ def linear(
 
     tensors = (x, weight, bias, residual, fused_norm.gain, fused_norm.bias)
     few = rows <= (MAX_ROWS if weight.numel() <= SMALL_MATRIX else MAX_ROWS_OF_LARGE_MATRIX)
-    casts = torch.is_autocast_enabled(x.device.type)
+    casts = is_autocast(x)
     limit = None if few and not casts and not needs_gradient(*tensors) else backend.Path.CUBLAS
     if not few and activation == "gelu" and not (gated or float_output) and _fuses_gelu(x, weight, bias, *tensors[3:]):
         limit = None

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from stretto.kernels.autograd import needs_gradient
+from stretto.kernels.autograd import is_autocast, needs_gradient
 
 BANDED_ROWS = 4
 SMALL_MATRIX = 4 << 20  # weights; on a GPU, a launch costs about as long as reading them
@@ -31,9 +31,7 @@ def product(x: Tensor, weight: Tensor, bias: Tensor | None, float_output: bool) 
 
 def is_plain_inference(x: Tensor, *parameters: Tensor | None) -> bool:
     """The special routines have no gradients and ignore autocast."""
-    return not (
-        needs_gradient(x, *parameters) or torch.compiler.is_compiling() or torch.is_autocast_enabled(x.device.type)
-    )
+    return not (needs_gradient(x, *parameters) or torch.compiler.is_compiling() or is_autocast(x))
 
 
 def _banded(x: Tensor, weight: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from stretto.kernels import backend
-from stretto.kernels.autograd import autocast
+from stretto.kernels.autograd import autocast, is_autocast
 from stretto.kernels.checks import expect
 from stretto.kernels.recurrent import reference
 from stretto.kernels.recurrent.reference import GATES, Timeline, Weights
@@ -28,7 +28,7 @@ def recur(
     States are [layers * directions, batch, width], and start from zero where they are None. Returns the last layer's
     outputs, [rows, directions * outputs], and the final states. Steps past a sequence's length give zeros.
     """
-    if torch.is_autocast_enabled(x.device.type):
+    if is_autocast(x):
         x, h0, c0 = autocast(x, h0, c0)
         layers = [[Weights(*autocast(*weights)) for weights in layer] for layer in layers]
     _check_layers(cell, x, layers, h0, c0, timeline)
@@ -52,7 +52,7 @@ def recur(
 
 def recur_once(cell: str, x: Tensor, h: Tensor, c: Tensor | None, weights: Weights) -> tuple[Tensor, Tensor | None]:
     """One step on x: [batch, inputs], from states of [batch, hidden]. Only an LSTM has a `c`."""
-    if torch.is_autocast_enabled(x.device.type):
+    if is_autocast(x):
         x, h, c = autocast(x, h, c)
         weights = Weights(*autocast(*weights))
     expect("x", x, (None, None))

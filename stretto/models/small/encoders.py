@@ -61,8 +61,8 @@ class TemporalBlock(nn.Module):
     def __init__(self, config: Config, dilation: int) -> None:
         super().__init__()
         shape = config.width, config.width, config.kernel_size
-        self.first = Conv1d(*shape, dilation=dilation, causal=True, activation="relu")
-        self.second = Conv1d(*shape, dilation=dilation, causal=True)
+        self.first = Conv1d(*shape, dilation=dilation, causal=True, activation="relu", keep_layout=True)
+        self.second = Conv1d(*shape, dilation=dilation, causal=True, keep_layout=True)
         self.dropout = nn.Dropout(config.dropout)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -104,7 +104,8 @@ class ConvPool(nn.Module):
     def __init__(self, config: Config) -> None:
         super().__init__()
         self.convolutions = nn.ModuleList(
-            Conv1d(*pair, config.kernel_size, padding="same", activation="relu") for pair in _widths(config)
+            Conv1d(*pair, config.kernel_size, padding="same", activation="relu", keep_layout=True)
+            for pair in _widths(config)
         )
 
     def forward(self, x: Tensor, lengths: Tensor | None) -> Tensor:
