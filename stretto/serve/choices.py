@@ -1,5 +1,6 @@
 """Writes a generation's updates as OpenAI's choices. A whole reply is one update, and a stream is many."""
 
+import abc
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ from stretto.serve.spelling import Spelling
 LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 
 
-class Choice:
+class Choice(abc.ABC):
     def __init__(self, index: int, spelling: Spelling, logprobs: bool, token_ids: bool) -> None:
         self._index, self._spelling, self._logprobs, self._token_ids = index, spelling, logprobs, token_ids
         self._is_first = True
@@ -26,8 +27,8 @@ class Choice:
         """Whether there is anything to send. Tokens whose text is held back may leave nothing."""
         return bool(update.text or update.finish_reason or self._logprobs or self._token_ids)
 
-    def _content(self, update: Update) -> dict[str, Any]:
-        raise NotImplementedError
+    @abc.abstractmethod
+    def _content(self, update: Update) -> dict[str, Any]: ...
 
 
 class ChatChoice(Choice):

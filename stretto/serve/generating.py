@@ -1,5 +1,6 @@
 """Completions and chat completions."""
 
+import abc
 import asyncio
 import contextlib
 import time
@@ -22,7 +23,7 @@ DEFAULT_COMPLETION_TOKENS = 16  # OpenAI's
 LEAST_TOP_P = 1e-30  # OpenAI allows 0, for the best token alone
 
 
-class Exchange:
+class Exchange(abc.ABC):
     """One request, from its body to its reply. Subclasses say what differs between the two endpoints."""
 
     ID_PREFIX: str
@@ -58,14 +59,14 @@ class Exchange:
             await job.finished()
             return await asyncio.to_thread(self._whole, job) if self._has_logprobs else self._whole(job)
 
-    def _tokenize(self) -> list[list[int]]:
-        raise NotImplementedError
+    @abc.abstractmethod
+    def _tokenize(self) -> list[list[int]]: ...
 
-    def _default_tokens(self) -> int:
-        raise NotImplementedError
+    @abc.abstractmethod
+    def _default_tokens(self) -> int: ...
 
-    def _choice(self, index: int) -> Choice:
-        raise NotImplementedError
+    @abc.abstractmethod
+    def _choice(self, index: int) -> Choice: ...
 
     @property
     def _has_logprobs(self) -> bool:

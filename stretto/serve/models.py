@@ -42,8 +42,7 @@ class Served:
     def queueing(self, count: int) -> Iterator[None]:
         """Hold places in the queue for this many sequences or inputs."""
         limit = self.policy.max_queue
-        if self.stepper.failure is not None:
-            raise ApiError(503, f"The engine has failed. {self.stepper.failure}")
+        self.stepper.check()
         if count > limit:
             raise ApiError(400, f"The request has {count} sequences, but the queue holds {limit}", code="over_limit")
         if self.queued + count > limit:

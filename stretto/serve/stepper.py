@@ -13,8 +13,8 @@ from stretto.engine import Engine, Generation
 from stretto.serve.errors import ApiError, log
 
 # After each write a stream rests, and then sends all that has gathered. The rest grows with the number of streams, so
-# writing takes a small, fixed share of the GIL however many there are. First and last tokens never wait for it.
-LEAST_REST, REST_PER_STREAM, MOST_REST = 0.01, 0.0005, 0.25
+# writing takes a small share of the GIL even with hundreds of them. First and last tokens never wait for it.
+LEAST_REST, REST_PER_STREAM, MOST_REST = 0.01, 0.001, 0.2
 
 
 class Stepper:
@@ -29,6 +29,10 @@ class Stepper:
     def wake(self) -> None:
         """Call after submitting, from any thread."""
         self._work.set()
+
+    def check(self) -> None:
+        if self.failure is not None:
+            raise ApiError(503, f"The engine has failed. {self.failure}")
 
     def close(self) -> None:
         self._closing = True
@@ -88,11 +92,10 @@ class Job:
             generation.close()
 
     async def _wait(self) -> None:
-        if self._stepper.failure is None:
-            await self.news.wait()
-            self.news.clear()
-        if self._stepper.failure is not None:
-            raise ApiError(503, f"The engine has failed. {self._stepper.failure}")
+        self._stepper.check()
+        await self.news.wait()
+        self.news.clear()
+        self._stepper.check()
 
     def _notice(self, ended: bool) -> None:
         if self.first_token_time is None:

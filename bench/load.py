@@ -1,0 +1,56 @@
+"""Clients that stream completions from a server on loopback. They use bare sockets, to take little of the machine."""
+
+import asyncio
+import json
+import time
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+
+class Timeline(NamedTuple):
+    sent: float
+    chunks: list[tuple[float, list[int]]]  # when each arrived, and its tokens
+
+    @property
+    def first_token_seconds(self) -> float:
+        return self.chunks[0][0] - self.sent
+
+    @property
+    def token_ids(self) -> list[int]:
+        return [token for _, tokens in self.chunks for token in tokens]
+
+    def gaps(self) -> Iterator[tuple[float, int]]:
+        """The wait before each later chunk, and the tokens that it brought."""
+        for (before, _), (arrived, tokens) in zip(self.chunks, self.chunks[1:], strict=False):
+            yield arrived - before, len(tokens)
+
+
+def run_clients(port: int, prompts: Sequence[Sequence[list[int]]], new_tokens: int, timeout: float) -> list[Timeline]:
+    """One client for each list of prompts. It sends the next as soon as it has the last one's reply."""
+
+    async def everyone() -> list[list[Timeline]]:
+        async with asyncio.timeout(timeout):
+            return await asyncio.gather(*(_client(port, own, new_tokens) for own in prompts))
+
+    return [timeline for own in asyncio.run(everyone()) for timeline in own]
+
+
+async def _client(port: int, prompts: Sequence[list[int]], new_tokens: int) -> list[Timeline]:
+    reader, writer = await asyncio.open_connection("127.0.0.1", port)
+    timelines = []
+    for prompt in prompts:
+        fields = dict(prompt=prompt, max_tokens=new_tokens, temperature=0, stream=True, return_token_ids=True)
+        body = json.dumps(fields).encode()
+        timelines.append(timeline := Timeline(time.perf_counter(), []))
+        writer.write(
+            b"POST /v1/completions HTTP/1.1\r\nhost: localhost\r\ncontent-length: %d\r\n\r\n%b" % (len(body), body)
+        )
+        if not (head := await reader.readuntil(b"\r\n\r\n")).startswith(b"HTTP/1.1 200"):
+            raise RuntimeError(head.decode())
+        while size := int(await reader.readline(), 16):
+            for event in (await reader.readexactly(size + 2)).split(b"\n\n"):
+                if event.startswith(b"data: {"):
+                    timeline.chunks.append((time.perf_counter(), json.loads(event[6:])["choices"][0]["token_ids"]))
+        await reader.readline()
+    writer.close()
+    return timelines
