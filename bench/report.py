@@ -17,7 +17,7 @@ def figure(seconds: float, info: dict[str, Any]) -> str:
 
 
 def table(results: list[dict[str, Any]]) -> str:
-    rows = [["Case", "Stretto", "Peers, best first", "Ratio", "Share of the limit", "H100 target"], ["---"] * 6]
+    rows = [["Case", "Stretto", "Peers, best first", "Ratio", "Share of the limit", "H100 target"]]
     for result in results:
         info = result["extra_info"]
         ours = info["seconds"][OURS]
@@ -31,7 +31,18 @@ def table(results: list[dict[str, Any]]) -> str:
             f"{info['least_seconds'] / ours:.0%}" if info["least_seconds"] else "",
             info["target"] or "",
         ])  # fmt: skip
-    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+    timed = {result["name"].removeprefix("test_"): result["extra_info"].get("delays") for result in results}
+    if kinds := next(filter(None, timed.values()), None):
+        delays = [["Case", *(f"{kind.capitalize()}, ms: median; 99th percentile" for kind in kinds)]]
+        for name, seconds in timed.items():
+            if seconds:
+                delays.append([name, *("; ".join(f"{x * 1e3:,.1f}" for x in pair) for pair in seconds.values())])
+        return f"{markdown(rows)}\n\n{markdown(delays)}"
+    return markdown(rows)
+
+
+def markdown(rows: list[list[str]]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in (rows[0], ["---"] * len(rows[0]), *rows[1:]))
 
 
 if __name__ == "__main__":

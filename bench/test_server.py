@@ -38,7 +38,7 @@ def both(request, tmp_path_factory):
 
 
 @pytest.mark.parametrize("clients", LOADS)
-def test_serving(clients, both, benchmark, capsys):
+def test_serving(clients, both, benchmark):
     """New tokens a second, prefill included. The delays are those of the timed rounds."""
     (server, engine), (turns, length, new_tokens, rounds), timelines = both, LOADS[clients], []
 
@@ -68,7 +68,3 @@ def test_serving(clients, both, benchmark, capsys):
         "between chunks": waits,
     }
     benchmark.extra_info["delays"] = {name: np.percentile(x, [50, 99]).tolist() for name, x in delays.items()}
-    with capsys.disabled():
-        print(f"\n{clients} clients: median and 99th percentile")
-        for name, (median, worst) in benchmark.extra_info["delays"].items():
-            print(f"  {name}: {median * 1e3:,.2f} ms, {worst * 1e3:,.2f} ms")
