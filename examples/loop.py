@@ -112,6 +112,7 @@ def train(model: nn.Module, epochs: Epochs, validate: Callable[[nn.Module], floa
             raise FloatingPointError(f"The loss is not finite at step {step + 1}. The last checkpoint is kept")
         with torch.no_grad():
             score = float(validate(getattr(trained, "module", trained).eval()))
+        score = math.inf if math.isnan(score) else score
         mean, losses = sum(run["losses"][-len(losses) :]) / len(losses), []
         report(f"step {step + 1}: loss {mean:.4g}, validation {score:.4g}, {time.perf_counter() - started:.0f} s")
         _save(run, trained, optimizers, step + 1, score, args.output)

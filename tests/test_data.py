@@ -59,6 +59,11 @@ def test_pad():
     ]
 
 
+def test_pad_keeps_floats_that_follow_integers():
+    batch = pad([{"labels": [0, 0], "input_ids": [5]}, {"labels": [0.5, 0.25], "input_ids": [5, 6]}])
+    assert (batch["labels"].tolist(), batch["attention_mask"].tolist()) == ([[0, 0], [0.5, 0.25]], [[1, 0], [1, 1]])
+
+
 def test_pack():
     batch = pack([{"input_ids": [5, 6]}, {"input_ids": [7, 8, 9]}])
     assert {name: x.tolist() for name, x in batch.items()} == dict(

@@ -1,5 +1,6 @@
 """Collate functions. Each gives keyword arguments for a model."""
 
+import functools
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -13,21 +14,21 @@ from stretto.models.head import IGNORED_LABEL
 def pad(examples: Sequence[Mapping[str, Any]], *, side: str = "right") -> dict[str, Tensor]:
     """Pad each field to its longest, with -100 for integer `labels` and zeros otherwise. Scalars are stacked.
 
-    The first field is the input, and gets an `attention_mask`. Its elements may be tokens or vectors of features.
+    `input_ids`, `inputs` or else the first field gets an `attention_mask`. It may hold tokens or vectors of features.
     """
     if not examples:
         raise ValueError("A batch needs at least one example")
-    batch = {}
+    batch, first = {}, next((name for name in ("input_ids", "inputs") if name in examples[0]), next(iter(examples[0])))
     for name in examples[0]:
         values = [torch.as_tensor(example[name]) for example in examples]
-        dtype = next((value.dtype for value in values if value.numel()), torch.int64)  # an empty list has no type
+        dtypes = [value.dtype for value in values if value.numel()] or [torch.int64]  # an empty list has no type
+        dtype = functools.reduce(torch.promote_types, dtypes)
+        values = [value.to(dtype) for value in values]
         filler = IGNORED_LABEL if name == "labels" and not dtype.is_floating_point else 0
-        values = [value.to(dtype) if not value.numel() else value for value in values]
         batch[name] = torch.stack(values) if values[0].ndim == 0 else pad_sequence(values, True, filler, side)
-        if len(batch) == 1:
-            batch["attention_mask"] = pad_sequence(
-                [torch.ones(len(x), dtype=torch.int64) for x in values], True, 0, side
-            )
+        if name == first and "attention_mask" not in examples[0]:
+            ones = [torch.ones(len(value), dtype=torch.int64) for value in values]
+            batch["attention_mask"] = pad_sequence(ones, True, 0, side)
     return batch
 
 
@@ -41,7 +42,7 @@ def pack(examples: Sequence[Mapping[str, Sequence[int]]]) -> dict[str, Tensor]:
     lengths = [len(example["input_ids"]) for example in examples]
     batch = {"position_ids": torch.cat([torch.arange(length) for length in lengths])[None]}
     for name in examples[0]:
-        if [len(example[name]) for example in examples] != lengths:
+        if [list(torch.as_tensor(example[name]).shape) for example in examples] != [[length] for length in lengths]:
             raise ValueError(f"To be packed, {name} must be as long as input_ids in every example")
         batch[name] = torch.cat([torch.as_tensor(example[name], dtype=torch.int64) for example in examples])[None]
     return batch

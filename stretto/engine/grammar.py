@@ -12,6 +12,7 @@ from stretto.errors import GenerationError
 if TYPE_CHECKING:
     import llguidance
 
+MAX_SCHEMA_BYTES, MAX_SCHEMA_DEPTH = 1 << 17, 800
 # The layout is fixed, since a model that is free to write whitespace may never write anything else.
 _LAYOUT: Any = {
     "whitespace_flexible": False,
@@ -34,11 +35,33 @@ def schema_of(response_format: Any) -> str | None:
         case {"type": "json_object", **rest} if not rest:
             return '{"type": "object"}'
         case {"type": "json_schema", "json_schema": {"schema": Mapping() as schema}, **rest} if not rest:
-            return json.dumps(schema)
+            return _bounded(schema)
     raise ValueError(
         'response_format must be {"type": "text"}, {"type": "json_object"} '
         'or {"type": "json_schema", "json_schema": {"schema": {...}}}'
     )
+
+
+def _bounded(schema: Mapping[str, Any]) -> str:
+    """llguidance follows nesting and references by recursion, and overflowing its stack would end the process."""
+    deepest, references, places = 0, dict[str, int](), list[tuple[Any, int]]([(schema, 1)])
+    while places and deepest <= MAX_SCHEMA_DEPTH:
+        value, depth = places.pop()
+        deepest = max(deepest, depth)
+        if isinstance(value, Mapping) and isinstance(target := value.get("$ref"), str):
+            references[target] = max(references.get(target, 0), depth)
+        items = value.values() if isinstance(value, Mapping) else value
+        places += [(item, depth + 1) for item in items if isinstance(item, Mapping | list | tuple)]
+    # A chain of references follows each one once at most, after descending to it.
+    if deepest + sum(references.values()) > MAX_SCHEMA_DEPTH:
+        raise ValueError(f"response_format has a schema that may nest over {MAX_SCHEMA_DEPTH} levels with its $refs")
+    if len(text := json.dumps(schema)) > MAX_SCHEMA_BYTES:
+        raise ValueError(f"response_format has a schema of {len(text)} bytes, but the limit is {MAX_SCHEMA_BYTES}")
+    return text
+
+
+def _first_line(error: str) -> str:
+    return error.partition("<backtrace>")[0].strip().partition("\n")[0]
 
 
 class Grammar:
@@ -54,7 +77,7 @@ class Grammar:
     def push(self, token: int) -> bool:
         """Add a token. True if it completes the value."""
         if not self._matcher.consume_token(token):
-            raise GrammarError(f"response_format cannot be followed: {self._matcher.get_error()}")
+            raise GrammarError(f"response_format cannot be followed: {_first_line(self._matcher.get_error())}")
         if self._matcher.is_stopped():
             return True
         self.mask = self._threads.submit(self._matcher.compute_bitmask)
@@ -82,5 +105,6 @@ class GrammarCompiler:
         matcher, mask = self._matcher_of(self._grammar_of(schema)), Future[bytes]()
         mask.set_result(matcher.compute_bitmask())
         if matcher.is_error():
-            raise ValueError(f"response_format has a schema that cannot be enforced: {matcher.get_error()}")
+            reason = _first_line(matcher.get_error())
+            raise ValueError(f"response_format has a schema that cannot be enforced: {reason}")
         return Grammar(matcher, mask, self._threads)

@@ -20,7 +20,7 @@ NO_DROPOUT = Dropout()
 class PositionTables(NamedTuple):
     """What a stack works out once for all its layers."""
 
-    rope: Tensor | None
+    rope_bits: Tensor | None  # an fp32 table as integers, which mixed precision does not cast
     relative_bias: Tensor | None
 
 
@@ -86,7 +86,8 @@ class Block(nn.Module):
     ) -> Tensor:
         """Rotate, store and attend. qkv: [tokens, heads + 2 * kv heads, size]."""
         heads, paging = self.spec.heads, batch.paging
-        rotation = Rotation(tables.rope, self.query_gain, self.key_gain, self.spec.norm_eps)
+        rope = None if tables.rope_bits is None else tables.rope_bits.view(torch.float32)
+        rotation = Rotation(rope, self.query_gain, self.key_gain, self.spec.norm_eps)
         scoring: dict[str, Any] = {
             "window": self.layer.window,
             "scale": self.layer.attention_scale,

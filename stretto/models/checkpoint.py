@@ -19,6 +19,7 @@ _COMPANIONS = [
     "special_tokens_map.json",
     "chat_template.jinja",
     "vocab.txt",
+    *("vocab.json", "merges.txt", "*.spm", "spiece.model"),  # never read here, but kept by a save
     "added_tokens.json",
     "preprocessor_config.json",
     "modules.json",

@@ -36,6 +36,8 @@ class TokenEmbeddings(nn.Module):
         position_table = (
             self.sinusoids if self.position_table is None else self.position_table[self.spec.position_offset :]
         )
+        if position_table is not None:
+            position_table = position_table.to(token_table.dtype)  # mixed precision casts no buffer
         types = (batch.token_types, self.type_table)
         x = embed(tokens, token_table, batch.positions, position_table, *types, scale=self.spec.embedding_scale)
         if self.projection is not None:

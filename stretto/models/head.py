@@ -73,12 +73,15 @@ class Head(nn.Module):
 
     def check_labels(self, labels: Tensor) -> Tensor:
         """One label for each row of logits: a class, or for regression and multiple labels, a value for each output."""
-        if self.spec.task is Task.SEQUENCE_CLASS and (
-            self.outputs == 1 or self.spec.problem or labels.is_floating_point()
+        sequences = self.spec.task is Task.SEQUENCE_CLASS
+        values = sequences and (self.outputs == 1 or bool(self.spec.problem) or labels.is_floating_point())
+        if labels.numel() != len(labels) * (self.outputs if values else 1) or (
+            labels.is_floating_point() and not values
         ):
+            wanted = f"an integer class for each row, or {self.outputs} floats" if sequences else "integers"
+            raise ValueError(f"labels must be {wanted}, not {labels.dtype} {list(labels.shape)}")
+        if values:
             return labels.float().view(len(labels), self.outputs)
-        if labels.is_floating_point():
-            raise ValueError(f"labels must be integers, not {labels.dtype}")
         check_ids("labels", labels.masked_fill(labels == IGNORED_LABEL, 0), self.outputs)
         return labels.long().view(len(labels))
 

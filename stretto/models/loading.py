@@ -51,7 +51,7 @@ def load(
     if task is None and checkpoint.config().get("model_type") == small.MODEL_TYPE:
         return small.load(source, device, dtype)
     model = build(checkpoint, device, dtype)
-    return model if task is None else _with_new_head(model, task, labels)
+    return model if task is None else _with_new_head(model, checkpoint, task, labels)
 
 
 @torch.inference_mode(False)
@@ -151,17 +151,20 @@ def _for_task(values: dict[str, Any], task: str, labels: Labels) -> dict[str, An
 
 
 @torch.inference_mode(False)
-def _with_new_head(model: Transformer, task: str, labels: Labels) -> Transformer:
+def _with_new_head(model: Transformer, checkpoint: Checkpoint, task: str, labels: Labels) -> Transformer:
     """A pooler that the checkpoint has, and that the new head can start from, is kept."""
     values = _for_task({name: value for name, value in model.config.items() if name != "problem_type"}, task, labels)
-    config, old = Config(values), model.head
-    spec = family_of(config).read_spec(config, TASKS[task])
+    family = family_of(config := Config(values))
+    spec = family.read_spec(config, TASKS[task])
     assert spec.head is not None
     model.spec, model.config = spec, values
     model.head = Head(spec.head, spec.body, spec.vocabulary, Placement(model.device, model.dtype)).eval()
     initialize(model.head)
-    if old is not None and old.reads_one_row and old.dense is not None and model.head.dense is not None:
-        model.head.dense = old.dense
+    stored = list_tensors(checkpoint.weight_files(), family.canonical_name)
+    pooler = [
+        weight for weight in family.weights(spec) if weight.ours.startswith("head.dense.") and weight.find(stored)
+    ]
+    read_weights(model, pooler, stored, strays=".*")
     return model
 
 

@@ -1,8 +1,11 @@
-"""Writes checkpoints so that an interrupted save never leaves a broken one."""
+"""Writes checkpoints so that an interrupted save never leaves a file half written."""
 
+import glob
 import json
 import os
+import shutil
 import tempfile
+import time
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -11,7 +14,18 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from stretto.models.checkpoint import WEIGHTS
+from stretto.models.checkpoint import WEIGHTS, Checkpoint
+
+ABANDONED_SECONDS = 3600  # what a killed save left behind is removed once it cannot be a save under way
+
+
+def gathered(model: torch.nn.Module) -> dict[str, Tensor] | None:
+    """The whole state. Where it is sharded, the ranks gather it together, and all but the first get None."""
+    state: dict[str, Any] = model.state_dict()
+    if not any(hasattr(x, "full_tensor") for x in state.values()):
+        return state
+    whole = {name: x.full_tensor().cpu() if hasattr(x, "full_tensor") else x for name, x in state.items()}
+    return whole if torch.distributed.get_rank() == 0 else None
 
 
 def write_checkpoint(
@@ -27,10 +41,15 @@ def write_checkpoint(
     """
     target = Path(folder).expanduser().absolute()
     target.parent.mkdir(parents=True, exist_ok=True)
-    exists = target.is_dir()
-    with tempfile.TemporaryDirectory(prefix=".saving-", dir=target if exists else target.parent) as scratch:
+    files = dict(copied_files) | {"config.json": f"{json.dumps(config, indent=2)}\n".encode()}
+    if exists := target.is_dir():
+        _check_for_another_model(Checkpoint(target), files)
+    place, prefix = target if exists else target.parent, f".saving-{target.name}-"
+    for leftover in place.glob(f"{glob.escape(prefix)}*"):
+        if time.time() - leftover.stat().st_mtime > ABANDONED_SECONDS:
+            shutil.rmtree(leftover, ignore_errors=True)
+    with tempfile.TemporaryDirectory(prefix=prefix, dir=place) as scratch:
         staged = Path(scratch, "checkpoint")
-        files = dict(copied_files) | {"config.json": f"{json.dumps(config, indent=2)}\n".encode()}
         for name, content in files.items():
             (staged / name).parent.mkdir(parents=True, exist_ok=True)
             (staged / name).write_bytes(content)
@@ -50,3 +69,11 @@ def write_checkpoint(
         for name in names:
             (target / name).parent.mkdir(exist_ok=True)
             (staged / name).replace(target / name)
+
+
+def _check_for_another_model(existing: Checkpoint, files: Mapping[str, bytes]) -> None:
+    """Files that we do not replace would be read as ours. They may be the user's own, so they are not deleted."""
+    old, new = existing.config(), json.loads(files["config.json"])
+    differs = any(old.get(name) != new.get(name) for name in {*old, *new} - {"dtype", "torch_dtype", "problem_type"})
+    if old and differs and (stale := sorted(existing.companions().keys() - files.keys())):
+        raise FileExistsError(f"{existing.folder} has another model's {', '.join(stale)}. Move them, or save elsewhere")

@@ -53,11 +53,10 @@ class Stack(nn.Module):
         self, inputs: Tensor, token_table: Tensor | None, batch: Batch, cache: Cache | None = None
     ) -> Iterator[Tensor]:
         """The embeddings and then each layer's output, as [tokens, width]. No device value is read on the host."""
-        rope = None if self.rope_bits is None else self.rope_bits.view(torch.float32)
         bias = None
         if self.bucket_biases is not None and self.buckets is not None:
             bias = self.bucket_biases.T.index_select(1, self.buckets)  # [heads, distances]: never a matrix of scores
-        x, tables = self.embeddings(inputs, token_table, batch), PositionTables(rope, bias)
+        x, tables = self.embeddings(inputs, token_table, batch), PositionTables(self.rope_bits, bias)
         if self.training and batch.may_drop:
             x = F.dropout(x, self.spec.dropout.embeddings)
         yield x

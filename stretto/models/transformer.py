@@ -17,7 +17,7 @@ from stretto.models.head import IGNORED_LABEL, Head
 from stretto.models.output import Layers, Output
 from stretto.models.padding import Packed
 from stretto.models.parameters import Placement
-from stretto.models.saving import write_checkpoint
+from stretto.models.saving import gathered, write_checkpoint
 from stretto.models.spec import Spec, Task
 from stretto.models.stack import Cache, Stack
 
@@ -47,6 +47,8 @@ class Transformer(nn.Module):
 
     def freeze_body(self) -> None:
         """Leave only the head's own parameters trainable."""
+        if self.head is None or next(self.head.parameters(), None) is None:
+            raise ValueError("This model's head has no parameters of its own, so nothing would be left to train")
         for name, parameter in self.named_parameters():
             parameter.requires_grad_(name.startswith("head."))
 
@@ -55,12 +57,17 @@ class Transformer(nn.Module):
         self.body.recomputes = self.reader.recomputes = enabled
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
-        """Write a Hugging Face checkpoint, with the tokenizer and settings that the model came with."""
-        family = family_of(Config(self.config))
+        """Write a Hugging Face checkpoint, with the tokenizer and settings that the model came with.
+
+        If FSDP2 has sharded the model, every rank must call this, and the first writes.
+        """
+        family, state = family_of(Config(self.config)), gathered(self)
+        if state is None:
+            return
         config = {name: value for name, value in self.config.items() if name != "torch_dtype"}
         config["dtype"] = str(self.dtype).removeprefix("torch.")
         tensors = {
-            name: weight.view(self)
+            name: weight.part_of(state[weight.ours])
             for weight in family.weights(self.spec)
             for name in family.saved_names(weight, self.spec)
         }
@@ -168,7 +175,10 @@ class Transformer(nn.Module):
                 raise ValueError(
                     f"labels has shape {list(labels.shape)}, for {len(packed.batch.queries.starts)} sequences"
                 )
-            return self.head.check_labels(labels.to(self.device))
+            targets = self.head.check_labels(labels.to(self.device))
+            if targets.is_floating_point() and self.head.outputs > 1:  # so that it is then served with sigmoids
+                self.config["problem_type"] = self.head.spec.problem or "multi_label_classification"
+            return targets
         targets = packed.pack("labels", labels)
         if self.spec.task is Task.NEXT_TOKEN and self.encoder is None:
             # Each row predicts the next row's label, unless that row starts a sequence.

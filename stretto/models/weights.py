@@ -30,7 +30,10 @@ class Weight(NamedTuple):
         return next((stored[name] for name in (self.theirs, *self.aliases) if name in stored), None)
 
     def view(self, model: nn.Module) -> Tensor:
-        part = model.get_parameter(self.ours).detach()[self.rows]
+        return self.part_of(model.get_parameter(self.ours).detach())
+
+    def part_of(self, parameter: Tensor) -> Tensor:
+        part = parameter[self.rows]
         return part.T if self.transposed else part
 
 

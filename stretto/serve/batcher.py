@@ -7,6 +7,8 @@ from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
+from stretto.errors import GenerationError
+
 SHARED_INPUTS = 256  # the engine checks this many before it runs any, so one request's bad input wastes little
 
 
@@ -58,13 +60,13 @@ class Batcher:
             return
         try:
             results = calls[0].run([each for call in calls for each in call.inputs])
-        except Exception as error:
+        except BaseException as error:  # a panic in a Rust library is not an Exception
             if len(calls) > 1:  # alone, each gets its own results or its own error
                 for call in calls:
                     self._run([call])
             else:
-                self.failed_calls += not isinstance(error, ValueError)
-                calls[0].results.set_exception(error)
+                self.failed_calls += not isinstance(error, ValueError | GenerationError)  # those are the input's own
+                calls[0].results.set_exception(error if isinstance(error, Exception) else RuntimeError(error))
             return
         self.failed_calls, start = 0, 0
         for call in calls:

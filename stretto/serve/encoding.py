@@ -26,9 +26,9 @@ async def embed(body: EmbeddingBody, model: Served, metrics: Metrics) -> Respons
     def write(row: Any) -> Any:
         return row.tolist() if body.encoding_format == "float" else base64.b64encode(row.astype("<f4")).decode()
 
-    results = await _encode(model, "input", body.input, run, ("embed", body.truncate))
-    if body.dimensions not in (None, width := len(results[0][0])):
+    if body.dimensions and body.dimensions != (width := (await asyncio.to_thread(model.engine.embed, [])).shape[1]):
         raise ApiError(400, f"This model's embeddings have {width} dimensions, and cannot be shortened", "dimensions")
+    results = await _encode(model, "input", body.input, run, ("embed", body.truncate))
     tokens = sum(count for _, count in results)
     metrics.prompt_tokens.labels(model.name).inc(tokens)
     items = ({"object": "embedding", "index": at, "embedding": write(row)} for at, (row, _) in enumerate(results))

@@ -20,6 +20,7 @@ from stretto.serve.stepper import Job
 from stretto.serve.wire import ChatBody, CompletionBody, GenerationBody, Sampling
 
 DEFAULT_COMPLETION_TOKENS = 16  # OpenAI's
+INLINE_CHOICES = 16
 LEAST_TOP_P = 1e-30  # OpenAI allows 0, for the best token alone
 
 
@@ -57,7 +58,7 @@ class Exchange(abc.ABC):
             if body.stream:
                 return EventStream(self._stream(job), resources.pop_all())
             await job.finished()
-            return await asyncio.to_thread(self._whole, job) if self._has_logprobs else self._whole(job)
+            return await asyncio.to_thread(self._whole, job) if self._may_be_long else self._whole(job)
 
     @abc.abstractmethod
     def _tokenize(self) -> list[list[int]]: ...
@@ -71,6 +72,11 @@ class Exchange(abc.ABC):
     @property
     def _has_logprobs(self) -> bool:
         return self._options["logprobs"] is not None
+
+    @property
+    def _may_be_long(self) -> bool:
+        """Whether writing a reply could keep the event loop from other streams."""
+        return self._has_logprobs or len(self._choices) > INLINE_CHOICES
 
     def _submit(self) -> list[Generation]:
         """Runs on a worker thread. If the client leaves meanwhile, the generations are dropped, and so cancelled."""
@@ -90,7 +96,11 @@ class Exchange(abc.ABC):
         if self._model.spec.encoder is not None:
             lengths = [1]  # the decoder's start token
         if asked is None:
-            return min(self._default_tokens(), context - min(lengths))
+            limits, beams = self._model.engine.limits, self._request.num_beams or 1
+            unused = (limits.pages - limits.pages_for(max(map(len, self._prompts)))) * limits.page_size
+            return min(
+                self._default_tokens(), context - min(lengths), max(unused // beams, 1) if beams > 1 else context
+            )
         if asked > (room := context - max(lengths)):
             message = f"max_tokens is {asked}, but the context of {context} tokens has room for {room} after the prompt"
             raise ApiError(400, message, "max_tokens", "context_length_exceeded")
@@ -125,8 +135,7 @@ class Exchange(abc.ABC):
 
         while unfinished:
             await job.updated(unfinished, rest=has_written)
-            scoring = self._options.get("prompt_logprobs") is not None  # a prompt's logprobs may be many
-            if write := await asyncio.to_thread(b"".join, chunks()) if scoring else b"".join(chunks()):
+            if write := await asyncio.to_thread(b"".join, chunks()) if self._may_be_long else b"".join(chunks()):
                 has_written = True
                 yield write
         if with_usage:
@@ -179,6 +188,7 @@ class Chat(Exchange):
     def __init__(self, body: ChatBody, model: Served, metrics: Metrics) -> None:
         if body.top_logprobs and not body.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs to be true", "top_logprobs")
+        check_limit("messages", len(body.messages), model.engine.limits.context, "messages")  # each takes a token
         self._body = body
         most = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
         options = {"max_new_tokens": most, "logprobs": body.top_logprobs if body.logprobs else None}

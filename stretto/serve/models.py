@@ -13,13 +13,14 @@ from stretto.serve.spelling import Spelling
 from stretto.serve.stepper import Stepper
 
 FAILURES_IN_A_ROW = 3  # one failed step, such as a batch that ran out of memory, says little about the next
+RETRY_SECONDS = 30  # a load balancer sends nothing to a failing server, so no step could ever show that it is well
 
 
 class Served:
     def __init__(self, name: str, engine: Engine, policy: Policy) -> None:
         self.name, self.engine, self.policy, self.created = name, engine, policy, int(time.time())
         self.spec, self.spelling = engine.model.spec, Spelling(engine.tokenizer)
-        self.queued = 0
+        self.queued, self._failures, self._failed_at = 0, 0, 0.0
         engine.warm_up()
         if "generate" in engine.tasks:
             # The first grammar indexes the vocabulary, which holds the GIL. A tokenizer that allows none says so later.
@@ -30,7 +31,10 @@ class Served:
     @property
     def problem(self) -> str | None:
         failures = max(self.engine.stats().failed_steps, self.batcher.failed_calls)
-        return self.stepper.failure or (f"The last {failures} steps failed" if failures >= FAILURES_IN_A_ROW else None)
+        if failures != self._failures:
+            self._failures, self._failed_at = failures, time.monotonic()
+        failing = failures >= FAILURES_IN_A_ROW and time.monotonic() - self._failed_at < RETRY_SECONDS
+        return self.stepper.failure or (f"The last {failures} steps failed" if failing else None)
 
     @property
     def card(self) -> dict[str, Any]:

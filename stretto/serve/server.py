@@ -1,5 +1,6 @@
 """Loads the models and serves them under uvicorn until a signal comes."""
 
+import asyncio
 import contextlib
 import gc
 import signal
@@ -12,11 +13,34 @@ import uvicorn
 
 from stretto.engine import Engine
 from stretto.serve.app import create_app
+from stretto.serve.connection import bounded_protocol
 from stretto.serve.models import Served
 from stretto.serve.policy import Policy, is_loopback
 
 SWITCH_SECONDS = 1e-4  # the longest that a step waits for the GIL while Python code holds it. The default is 5 ms
 KEEP_ALIVE_SECONDS = 75  # longer than clients and proxies keep an idle connection, so that they close it first
+
+
+class Server(uvicorn.Server):
+    def __init__(self, models: Sequence[Served], policy: Policy) -> None:
+        self._models, self._policy = models, policy
+        config = uvicorn.Config(
+            create_app(models, policy),
+            http=bounded_protocol(policy.client_timeout),
+            log_level="warning",
+            access_log=False,
+            ws="none",
+            proxy_headers=False,
+            server_header=False,
+            timeout_keep_alive=KEEP_ALIVE_SECONDS,
+            timeout_graceful_shutdown=policy.shutdown_timeout + 5,  # time to tell those that are cut off
+        )
+        super().__init__(config)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        for model in self._models:
+            asyncio.get_running_loop().call_later(self._policy.shutdown_timeout, model.stepper.cut_off)
+        await super().shutdown(sockets)
 
 
 def serve(names: Sequence[str], host: str, port: int, policy: Policy, **engine_options: Any) -> None:
@@ -28,21 +52,11 @@ def serve(names: Sequence[str], host: str, port: int, policy: Policy, **engine_o
     with contextlib.ExitStack() as stack:
         listener = stack.enter_context(_bind(host, port))  # first, since loading may take minutes
         models = [stack.enter_context(contextlib.closing(model)) for model in load(names, policy, **engine_options)]
-        config = uvicorn.Config(
-            create_app(models, policy),
-            log_level="warning",
-            access_log=False,
-            ws="none",
-            proxy_headers=False,
-            server_header=False,
-            timeout_keep_alive=KEEP_ALIVE_SECONDS,
-            timeout_graceful_shutdown=policy.shutdown_timeout,
-        )
-        server = uvicorn.Server(config)
+        server = Server(models, policy)
         # uvicorn raises a signal again once it has finished the requests, which would kill us with a failing status.
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda *_: setattr(server, "should_exit", True))
-        listener.listen(config.backlog)
+        listener.listen(server.config.backlog)
         address = f"[{host}]" if ":" in host else host
         print(f"Serving {', '.join(names)} at http://{address}:{listener.getsockname()[1]}/v1", file=sys.stderr)
         server.run([listener])

@@ -13,7 +13,7 @@ from stretto.engine import Engine, Generation
 from stretto.serve.errors import ApiError, log
 
 # After each write a stream rests, and then sends all that has gathered. The rest grows with the number of streams, so
-# writing takes a small share of the GIL even with hundreds of them. First and last tokens never wait for it.
+# writing takes a small share of the GIL even with hundreds of them. A stream's first write and an ending do not wait.
 LEAST_REST, REST_PER_STREAM, MOST_REST = 0.01, 0.001, 0.2
 
 
@@ -33,6 +33,13 @@ class Stepper:
     def check(self) -> None:
         if self.failure is not None:
             raise ApiError(503, f"The engine has failed. {self.failure}")
+        if self._closing:
+            raise ApiError(503, "The server is shutting down")
+
+    def cut_off(self) -> None:
+        """End the requests that are still running with an error."""
+        self._closing = True
+        _announce(list(self.jobs))
 
     def close(self) -> None:
         self._closing = True
@@ -48,7 +55,7 @@ class Stepper:
                     if self.with_news:
                         jobs, self.with_news = self.with_news, set()
                         _announce(list(jobs))
-        except Exception as error:
+        except BaseException as error:  # a panic in a Rust library is not an Exception
             self.failure = f"{type(error).__name__}: {error}"
             log.error("The engine has failed, and needs a restart. %s", self.failure)
             _announce(list(self.jobs))

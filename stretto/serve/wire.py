@@ -123,6 +123,7 @@ class TextPart(Record):
 
 
 class Message(Record):
+    IGNORED = ("parsed",)  # the official client's own reading of an earlier reply
     OFF = {"tool_calls": ([],), "annotations": ([],)}
 
     role: Literal["system", "developer", "user", "assistant"]
@@ -139,6 +140,13 @@ class ChatBody(GenerationBody):
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
     chat_template_kwargs: dict[str, Any] = {}
+
+    @pydantic.field_validator("chat_template_kwargs")
+    @classmethod
+    def _refuse_what_is_no_variable(cls, variables: dict[str, Any]) -> dict[str, Any]:
+        for name in filter(variables.get, ("continue_final_message", "tools", "documents", "chat_template")):
+            raise pydantic_core.PydanticCustomError("unsupported", "Stretto does not implement {name}", {"name": name})
+        return variables
 
 
 class EncodingBody(Body):

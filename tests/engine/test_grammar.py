@@ -1,6 +1,7 @@
 import json
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -106,3 +107,26 @@ def test_without_llguidance_the_error_names_the_extra(make_engine, monkeypatch):
     monkeypatch.setitem(sys.modules, "llguidance", None)
     with pytest.raises(ValueError, match=r"\[serve\]"):
         make_engine().generate("the", response_format={"type": "json_object"})
+
+
+def chain(links, depth):
+    """Definitions that each reach the next through `depth` arrays."""
+
+    def link(index):
+        schema = {"$ref": f"#/$defs/{index + 1}"}
+        for _ in range(depth):
+            schema = {"type": "array", "items": schema}
+        return schema
+
+    return {"$ref": "#/$defs/0", "$defs": {str(index): link(index) for index in range(links)} | {str(links): {}}}
+
+
+@pytest.mark.parametrize(("links", "depth"), [(198, 1), (13, 50)])
+def test_a_schema_that_could_overflow_the_stack_is_refused(links, depth, make_engine):
+    engine = make_engine()
+    with ThreadPoolExecutor(1) as thread:  # as in the server
+        thread.submit(engine.generate, "the", max_new_tokens=2, response_format=held_to(chain(links, depth))).result()
+    with pytest.raises(ValueError, match="may nest over 800 levels"):
+        engine.generate("the", response_format=held_to(chain(links + 2, depth)))
+    with pytest.raises(ValueError, match="but the limit is 131072"):
+        engine.generate("the", response_format=held_to({"description": "x" * 200_000}))

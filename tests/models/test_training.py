@@ -196,6 +196,50 @@ def test_a_failed_save_leaves_the_folder_as_it_was(own_checkpoint, monkeypatch, 
     assert json.loads((folder / "config.json").read_text())["dtype"] == "float16"
 
 
+def test_saving_over_another_models_tokenizer_is_refused(own_checkpoint):
+    folder = own_checkpoint()
+    with pytest.raises(FileExistsError, match=r"another model's generation_config\.json, tokenizer\.json"):
+        stretto.create(ARCHITECTURES["gpt2"] | dict(vocab_size=9), "cpu").save_pretrained(folder)
+
+
+def test_a_new_head_starts_from_a_pretraining_checkpoints_pooler(tmp_path):
+    peer = transformers.BertForPreTraining(peer_model("bert-body").config)
+    peer.save_pretrained(tmp_path)
+    assert torch.equal(
+        stretto.load(tmp_path, "cpu", task="classify", labels=2).head.dense.weight, peer.bert.pooler.dense.weight
+    )
+
+
+def test_a_model_trained_on_multiple_labels_is_served_with_sigmoids(checkpoint, tmp_path):
+    model, ids = stretto.load(checkpoint("bert-body"), "cpu", task="classify", labels=3), torch.tensor([[5, 6]])
+    logits = model(ids, labels=torch.tensor([[1.0, 1, 0]])).logits[0]
+    model.save_pretrained(tmp_path / "saved")
+    scores = [each.score for each in stretto.Engine(tmp_path / "saved", "cpu").classify([5, 6])]
+    assert scores == pytest.approx(logits.sigmoid().sort(descending=True).values.tolist(), abs=1e-5)
+    with pytest.raises(ValueError, match="an integer class for each row, or 3 floats"):
+        model(ids, labels=torch.tensor([[1, 1, 0]]))
+
+
+@pytest.mark.parametrize("variant", ["llama", "marian"])
+def test_a_sharded_model_trains_in_mixed_precision_and_saves(variant, checkpoint, tmp_path, request, monkeypatch):
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path / 'store'}", rank=0, world_size=1)
+    request.addfinalizer(torch.distributed.destroy_process_group)
+    model, mesh = stretto.load(checkpoint(variant), "cpu"), torch.distributed.init_device_mesh("cpu", (1,))
+    inputs, before = labelled_inputs(variant), copy.deepcopy(model)
+    for module in (*model.body.blocks, model):
+        fully_shard(module, mesh=mesh, mp_policy=MixedPrecisionPolicy(torch.bfloat16))
+    loss = model(**inputs).loss
+    loss.backward()
+    assert loss.item() == pytest.approx(before(**inputs).loss.item(), rel=0.02)
+    model.save_pretrained(tmp_path / "saved")
+    torch.testing.assert_close(
+        stretto.load(tmp_path / "saved", "cpu").state_dict(), before.state_dict(), rtol=0, atol=0
+    )
+
+
 def test_saving_keeps_the_tokenizer_of_a_folder_that_is_gone(own_checkpoint, tmp_path):
     folder = own_checkpoint()
     model, expected = stretto.load(folder, "cpu"), stretto.Engine(folder, "cpu").generate("the", max_new_tokens=3)

@@ -12,11 +12,10 @@ import threading
 import time
 
 import openai
-import uvicorn
 from prometheus_client.parser import text_string_to_metric_families
 
 import stretto
-from stretto.serve.app import create_app
+from stretto.serve import server as server_module
 from stretto.serve.models import Served
 from stretto.serve.policy import Policy
 
@@ -103,19 +102,18 @@ def in_a_process(folder, *arguments, key=None, settings=FRUGAL, patience=PATIENC
 @contextlib.contextmanager
 def in_a_thread(engine, **policy):
     """The same app around an engine that the test can reach. Its model is named "tiny"."""
-    policy = Policy(**policy)
+    policy = Policy(**dict(shutdown_timeout=1) | policy)
     with (
         contextlib.closing(Served("tiny", engine, policy)) as model,
         socket.create_server(("127.0.0.1", 0)) as listener,
     ):
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)  # so that a reply soon waits for its reader
-        config = uvicorn.Config(create_app([model], policy), log_config=None, ws="none", timeout_graceful_shutdown=1)
-        running = uvicorn.Server(config)
+        running = server_module.Server([model], policy)
         thread = threading.Thread(target=running.run, args=[[listener]])
         thread.start()
         try:
             server = Server(listener.getsockname()[1], policy.api_key)
-            server.model = model
+            server.model, server.running = model, running
             yield server
         finally:
             running.should_exit = True

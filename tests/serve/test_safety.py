@@ -196,6 +196,45 @@ def test_a_client_that_stops_reading_is_dropped(stream, start):
         )
         eventually(lambda: server.metric("stretto_requests_total", route=PATH, status="499"))
         assert server.is_idle()
+        eventually(lambda: not server.running.server_state.connections)
+
+
+@pytest.mark.parametrize("sent", [b"", b"POST /v1/comp", b"GET /health HTTP/1.1\r\n" + b"x: y\r\n" * 20000], ids=len)
+def test_headers_are_bounded_in_size_and_time(sent, start):
+    server, _ = start(client_timeout=60 if len(sent) > 100 else 1)
+    with (
+        socket.create_connection(("127.0.0.1", server.port), timeout=30) as client,
+        contextlib.suppress(ConnectionError),
+    ):
+        client.sendall(sent)
+        assert client.recv(12) in (b"", b"HTTP/1.1 400")
+    assert server.call("/health")[0] == 200
+
+
+def test_requests_that_outlast_the_shutdown_get_an_error(start):
+    server, engine = start("step")
+    whole, streamed = server.open(PATH, LONG), server.open(PATH, STREAM).getresponse()
+    eventually(lambda: engine.stats().waiting == 2)
+    server.running.should_exit = True
+    assert whole.getresponse().status == 503
+    assert "shutting down" in json.loads(events_of(streamed)[-1])["error"]["message"]
+
+
+def test_embeddings_that_are_not_finite_leave_the_server_healthy(start):
+    server, engine = start("embed", "bert-body")
+    engine.embed.allow()
+    engine.model.token_table.data.fill_(math.nan)
+    assert [server.call("/v1/embeddings", {"input": "a"})[0] for _ in range(3)] == [500] * 3
+    assert server.call("/health")[0] == 200
+
+
+def test_a_parsed_reply_may_be_sent_back_and_beams_get_a_default_length_that_fits(server):
+    messages = [{"role": "assistant", "content": "{}", "parsed": {}}, {"role": "user", "content": "a"}]
+    body = {"model": "org/llama", "messages": messages, "num_beams": 8}
+    assert server.call("/v1/chat/completions", body)[0] == 200
+    assert (
+        server.call("/v1/chat/completions", body | {"chat_template_kwargs": {"continue_final_message": True}})[0] == 400
+    )
 
 
 def test_small_embedding_requests_share_a_batch_but_not_their_errors(start):

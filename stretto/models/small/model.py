@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from stretto.models.head import check_ids
-from stretto.models.saving import write_checkpoint
+from stretto.models.saving import gathered, write_checkpoint
 from stretto.models.small import losses
 from stretto.models.small.config import Config
 from stretto.models.small.encoders import ENCODERS, AutoEncoder, Recurrent, State, TemporalConvolution
@@ -77,7 +77,8 @@ class Model(nn.Module):
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
         """Write config.json and model.safetensors. An interrupted save leaves no file half written."""
-        write_checkpoint(folder, self.config.to_json(), self.state_dict())
+        if (state := gathered(self)) is not None:
+            write_checkpoint(folder, self.config.to_json(), state)
 
     def _checked(self, inputs: Tensor) -> Tensor:
         """The inputs on the model's device, and if they are real values, in its dtype."""
