@@ -54,8 +54,9 @@ class Stock(nn.Module):
                 module.flatten_parameters()
 
     def convolve(self, layer, x):
-        x = F.pad(self.model.dropout(x), (layer.dilation[0] * (layer.kernel_size[0] - 1), 0))
-        return F.conv1d(x, layer.weight, layer.bias, dilation=layer.dilation)
+        x = F.pad(x, (layer.dilation[0] * (layer.kernel_size[0] - 1), 0))
+        x = F.conv1d(x, layer.weight, layer.bias, dilation=layer.dilation).relu()
+        return F.dropout(x, self.config.dropout, self.training)
 
     def forward(self, inputs, labels):
         model, config = self.model, self.config
@@ -65,7 +66,7 @@ class Stock(nn.Module):
         else:
             x = model.encoder.entry(x).mT
             for block in model.encoder.blocks:
-                x = x + self.convolve(block.second, self.convolve(block.first, x).relu())
+                x = (x + self.convolve(block.second, self.convolve(block.first, x))).relu()
             x = x.mT
         logits = model.head(model.dropout(x[:, -1] if config.head == "sequence" else x))
         if config.problem == "regression":
@@ -95,7 +96,7 @@ def test_small_training_step(benchmark, name):
     config, make_batch, autocast = CASES[name]
     batch = {key: x.to(DEVICE) for key, x in make_batch().items()}
     ours = small.Model(config).to(DEVICE).eval()
-    models = {OURS: ours, "torch.nn": Stock(ours)}
+    models = {OURS: ours, "torch.nn": Stock(ours).eval()}
     with torch.no_grad(), record_paths() as paths:
         result, expected = (model(**batch) for model in models.values())
     torch.testing.assert_close(result, expected, rtol=0.01, atol=0.01)  # both may use TF32

@@ -15,14 +15,14 @@ from stretto.models import small
 SOURCE = "Boulanger-Lewandowski et al. 2012's split of the JSB Chorales; docs/small-models.md says how to get it"
 KEYS = 88
 SHAPES: dict[str, dict[str, Any]] = {
-    "tcn": dict(width=152, layers=2, dropout=0.3, input_dropout=0.05),
-    "lstm": dict(width=224, dropout=0.5, input_dropout=0.1),
-    "gru": dict(width=264, dropout=0.5, input_dropout=0.1),
+    "tcn": dict(width=152, layers=3, kernel_size=2, dropout=0.5),
+    "lstm": dict(width=224, dropout=0.3),
+    "gru": dict(width=264, dropout=0.3),
 }
 RECIPES: dict[str, dict[str, Any]] = {
-    "tcn": dict(steps=3500, learning_rate=5e-3, weight_decay=0.1, autocast=True),
-    "lstm": dict(steps=2300, learning_rate=6e-3, weight_decay=0.5),
-    "gru": dict(steps=2300, learning_rate=6e-3, weight_decay=0.5),
+    "tcn": dict(steps=7000, learning_rate=5e-3, weight_decay=0.3, autocast=True),
+    "lstm": dict(steps=500, learning_rate=2e-2, weight_decay=0.1),
+    "gru": dict(steps=400, learning_rate=1e-2, weight_decay=0.1),
 }
 
 

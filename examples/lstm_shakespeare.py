@@ -28,7 +28,7 @@ def bits_per_character(model: torch.nn.Module, tokens: Tensor) -> float:
 
 
 def main(argv: Sequence[str] | None = None) -> dict[str, float]:
-    parser = loop.parser(__doc__, "lstm_shakespeare", steps=2000, learning_rate=8e-3, weight_decay=0.1, autocast=True)
+    parser = loop.parser(__doc__, "lstm_shakespeare", steps=1200, learning_rate=8e-3, weight_decay=0.1, autocast=True)
     corpora.add_shakespeare(parser)
     args = loop.parse(parser, argv)
     texts = corpora.shakespeare(args)

@@ -31,21 +31,25 @@ def make_batch(size: int) -> loop.Batch:
     return pad([{"inputs": tokens, "labels": tokens} for tokens in strings])
 
 
-def valid_share(model: small.Model, count: int) -> float:
-    """Plain sampling from "B", with no filter to hide an unlikely mistake. A string ends at its second E."""
-    written = generate(model, [0], n=count, max_new_tokens=80, do_sample=True, seed=0)
+def valid_share(model: small.Model, count: int, min_p: float) -> float:
+    """Sampled from "B". A string ends at its second E."""
+    written = generate(model, [0], n=count, max_new_tokens=80, min_p=min_p, seed=0)
     texts = ("B" + "".join(LETTERS[token] for token in each.token_ids) for each in written)
     return sum(GRAMMAR.match(text) is not None for text in texts) / count
 
 
 def main(argv: Sequence[str] | None = None) -> dict[str, float]:
-    args = loop.parse(loop.parser(__doc__, "reber", steps=3000, learning_rate=2e-2, weight_decay=0.0), argv)
+    parser = loop.parser(__doc__, "reber", steps=4000, batch_size=64, learning_rate=0.06, weight_decay=0.0)
+    args = loop.parse(parser, argv)
     validation = [make_batch(8 if args.quick else 1000)]
     size = len(LETTERS)
     config = small.Config(encoder="lstm", head="next", vocabulary=size, outputs=size, width=48, memory_span=30)
     model, epochs = small.Model(config), loop.generated(lambda: make_batch(args.batch_size))
     loop.train(model, epochs, lambda model: measures.next_element_loss(model, validation), args)
-    return measures.finish(model, args, {"valid strings": valid_share(model, 2 if args.quick else 1000)})
+    # A softmax leaves every letter some chance. min_p drops those far less likely than the likeliest.
+    count = 2 if args.quick else 2000
+    results = {f"valid strings at min_p={min_p}": valid_share(model, count, min_p) for min_p in (0.1, 0.0)}
+    return measures.finish(model, args, results)
 
 
 if __name__ == "__main__":

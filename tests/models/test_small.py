@@ -106,6 +106,11 @@ def test_a_tcn_reads_its_documented_span_and_nothing_later():
     assert inputs.grad[0, :, 0].nonzero()[:, 0].tolist() == list(range(36 - (1 + 2 * 2 * 7), 36))
 
 
+def test_a_tcn_is_the_same_function_where_dropout_keeps_it_from_fusing():
+    model, tokens = make("tcn", head="element", dropout=1e-12), torch.randint(5, (2, 9))
+    torch.testing.assert_close(model(tokens).logits, model.train()(tokens).logits)
+
+
 def test_an_elements_several_ids_are_summed():
     model, tokens = make(head="element"), torch.tensor([[[0, 1], [1, 0]]])
     with torch.no_grad():

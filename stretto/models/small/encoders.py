@@ -56,22 +56,25 @@ class Recurrent(nn.Module):
 
 
 class TemporalBlock(nn.Module):
-    """x + second(relu(first(x))), in two causal convolutions that fuse the activation and the sum."""
+    """Bai, Kolter and Koltun's block: relu(x + second(first(x))), each convolution with its ReLU and dropout."""
 
     def __init__(self, config: Config, dilation: int) -> None:
         super().__init__()
         shape = config.width, config.width, config.kernel_size
-        self.first = Conv1d(*shape, dilation=dilation, causal=True, activation="relu", keep_layout=True)
-        self.second = Conv1d(*shape, dilation=dilation, causal=True, keep_layout=True)
+        self.first, self.second = (
+            Conv1d(*shape, dilation=dilation, causal=True, activation="relu", keep_layout=True) for _ in range(2)
+        )
         self.dropout = nn.Dropout(config.dropout)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.second(self.dropout(self.first(self.dropout(x))), residual=x)
+        if self.training and self.dropout.p:
+            return (x + self.dropout(self.second(self.dropout(self.first(x))))).relu()
+        return self.second(self.first(x), residual=x).relu()  # with no dropout in the way, the sum is fused too
 
     def step(self, x: Tensor, first: Tensor | None, second: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-        y, first = self.first.step(self.dropout(x), first)
-        y, second = self.second.step(self.dropout(y), second, residual=x)
-        return y, first, second
+        y, first = self.first.step(x, first)
+        y, second = self.second.step(self.dropout(y), second)
+        return (x + self.dropout(y)).relu(), first, second
 
 
 class TemporalConvolution(nn.Module):

@@ -24,7 +24,8 @@ class Model(nn.Module):
         super().__init__()
         self.config = config
         self.embedding = nn.Embedding(config.vocabulary, config.input_width) if config.vocabulary else None
-        self.input_dropout, self.dropout = nn.Dropout(config.input_dropout), nn.Dropout(config.dropout)
+        self.input_dropout = nn.Dropout(config.input_dropout)
+        self.dropout = nn.Dropout(0.0 if config.encoder == "tcn" else config.dropout)  # a TCN's blocks end in their own
         self.encoder = ENCODERS[config.encoder](config)
         self.head = nn.Linear(config.state_width, config.outputs)
         if self.embedding is not None:
