@@ -18,7 +18,7 @@ SHAPES: dict[str, dict[str, Any]] = {
 RECIPES: dict[str, dict[str, Any]] = {
     "tcn": dict(steps=12000, learning_rate=4e-3, batch_size=16, growing_steps=1000),
     "lstm": dict(steps=4000, learning_rate=2e-2),
-    "gru": dict(steps=2000, learning_rate=2e-2, growing_steps=600),
+    "gru": dict(steps=4500, learning_rate=3e-2, growing_steps=500),
 }
 
 
