@@ -3,9 +3,10 @@
 import functools
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from typing import Any
 
+import pytest
 import torch
 
 from bench.report import OURS
@@ -123,3 +124,7 @@ def race(
     benchmark.extra_info.update(
         seconds=seconds, out_of_memory=out_of_memory, work=work, unit=unit, least_seconds=least_seconds, target=target
     )
+
+
+def cases(listed: Iterable[tuple[Any, ...]], quick: Container[tuple[Any, ...]]) -> list[Any]:
+    return [pytest.param(*case, marks=[pytest.mark.quick] if case in quick else []) for case in listed]

@@ -8,24 +8,16 @@ import torch
 import transformers
 
 import stretto
-from bench.harness import DEVICE, ON_GPU, Run, eager, limit, race
+from bench.harness import DEVICE, ON_GPU, Run, cases, eager, limit, race
 from bench.report import OURS
 
 SHAPES = {"bert-base": {}, "minilm": dict(hidden_size=384, num_hidden_layers=6, intermediate_size=1536)}
+# A case is a shape, the number of texts, and their least and greatest length.
+TARGETS = {("bert-base", 1, 32, 32): "290 µs", ("bert-base", 2048, 8, 256): "3,000,000"} if ON_GPU else {}
 if ON_GPU:
-    CASES = [
-        pytest.param("bert-base", 1, 32, 32, "290 µs", marks=pytest.mark.quick),
-        pytest.param("bert-base", 2048, 8, 256, "3,000,000", marks=pytest.mark.quick),
-        ("bert-base", 5, 11, 190, None),
-        ("minilm", 20000, 3, 40, None),
-    ]
+    CASES = [*TARGETS, ("bert-base", 5, 11, 190), ("minilm", 20000, 3, 40)]
 else:
-    CASES = [
-        ("bert-base", 1, 32, 32, None),
-        ("bert-base", 48, 8, 256, None),
-        ("minilm", 1, 12, 12, None),
-        ("minilm", 512, 3, 40, None),
-    ]
+    CASES = [("bert-base", 1, 32, 32), ("bert-base", 32, 8, 256), ("minilm", 1, 12, 12), ("minilm", 512, 3, 40)]
 
 
 def write_checkpoint(shape, folder):
@@ -57,8 +49,8 @@ def by_transformers(model, tokenizer, texts, batch_size=128):
     return torch.cat(parts).cpu().numpy()[np.argsort(order)]
 
 
-@pytest.mark.parametrize(("shape", "count", "shortest", "longest", "target"), CASES)
-def test_embed(shape, count, shortest, longest, target, tmp_path, benchmark):
+@pytest.mark.parametrize(("shape", "count", "shortest", "longest"), cases(CASES, TARGETS))
+def test_embed(shape, count, shortest, longest, tmp_path, benchmark):
     write_checkpoint(shape, tmp_path)
     lengths = torch.randint(shortest, longest + 1, (count,)).tolist()
     texts = [" ".join(f"w{token}" for token in torch.randint(2, 30000, (length,)).tolist()) for length in lengths]
@@ -82,4 +74,5 @@ def test_embed(shape, count, shortest, longest, target, tmp_path, benchmark):
     flops = 2 * weights * sum(lengths) + 4 * spec.width * len(spec.layers) * sum(length**2 for length in lengths)
     least = limit(engine.dtype, weights * engine.dtype.itemsize, flops)
     trials = {name: eager(call, 1 if count > 8 else 100 if ON_GPU else 10) for name, call in calls.items()}
+    target = TARGETS.get((shape, count, shortest, longest))
     race(benchmark, trials, rounds=3, work=sum(lengths) if count > 8 else None, least_seconds=least, target=target)

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from bench.decoders import Contest
-from bench.harness import ON_GPU, Run, eager, now, race
+from bench.harness import ON_GPU, Run, cases, eager, now, race
 from bench.report import OURS
 
 NEW_TOKENS = 256 if ON_GPU else 32
@@ -30,10 +30,6 @@ else:
 QUICK = [*TARGETS, ("gpt2", 16, 1000)]
 
 
-def cases(listed):
-    return [pytest.param(*case, marks=[pytest.mark.quick] if case in QUICK else []) for case in listed]
-
-
 @pytest.fixture
 def contest():
     made = []
@@ -49,7 +45,7 @@ def contest():
     torch.cuda.empty_cache()
 
 
-@pytest.mark.parametrize(("shape", "rows", "context"), cases(DECODE))
+@pytest.mark.parametrize(("shape", "rows", "context"), cases(DECODE, QUICK))
 def test_decode(shape, rows, context, contest, benchmark):
     """Tokens a second once every row has its first token."""
     steps = NEW_TOKENS - 1
@@ -80,7 +76,7 @@ def test_decode(shape, rows, context, contest, benchmark):
     race(benchmark, trials, rounds=3, work=rows * steps, least_seconds=least, target=target)
 
 
-@pytest.mark.parametrize(("shape", "rows", "context"), cases(PREFILL))
+@pytest.mark.parametrize(("shape", "rows", "context"), cases(PREFILL, QUICK))
 def test_prefill(shape, rows, context, contest, benchmark):
     """Prompt tokens a second, up to the first new token."""
     both = contest(shape, rows, context + 4)

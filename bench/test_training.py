@@ -7,16 +7,13 @@ import torch
 import transformers
 
 import stretto
-from bench.harness import DEVICE, ON_GPU, Run, eager, limit, race
+from bench.harness import DEVICE, ON_GPU, Run, cases, eager, limit, race
 from bench.report import OURS
 from bench.twins import peer_of
 
 SETTINGS = dict(vocab_size=50304, embd_pdrop=0, attn_pdrop=0, resid_pdrop=0, use_cache=False)
-CASES = (
-    [pytest.param(16, 1024, "450,000 in 8 GiB", marks=pytest.mark.quick), (5, 333, None)]
-    if ON_GPU
-    else [(2, 256, None)]
-)
+TARGETS = {(16, 1024): "450,000 in 8 GiB"}
+CASES = [*TARGETS, (5, 333)] if ON_GPU else [(2, 256)]
 
 
 def stepper(model, ids):
@@ -33,8 +30,8 @@ def stepper(model, ids):
     return step
 
 
-@pytest.mark.parametrize(("batch", "length", "target"), CASES)
-def test_train_gpt2(batch, length, target, benchmark):
+@pytest.mark.parametrize(("batch", "length"), cases(CASES, TARGETS))
+def test_train_gpt2(batch, length, benchmark):
     ids = torch.randint(SETTINGS["vocab_size"], (batch, length), device=DEVICE)
     model = stretto.create(dict(model_type="gpt2", **SETTINGS), DEVICE)
     if ON_GPU:  # a copy is measured, so that the peers can start from the same weights
@@ -55,4 +52,4 @@ def test_train_gpt2(batch, length, target, benchmark):
     flops = ids.numel() * (6 * weights + 6 * len(spec.layers) * spec.width * length)
     least = limit(torch.bfloat16 if ON_GPU else torch.float32, flops=flops)
     trials = {name: eager(step, 5 if ON_GPU else 1) for name, step in steps.items()}
-    race(benchmark, trials, rounds=3, work=ids.numel(), least_seconds=least, target=target)
+    race(benchmark, trials, rounds=3, work=ids.numel(), least_seconds=least, target=TARGETS.get((batch, length)))
