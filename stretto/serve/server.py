@@ -9,6 +9,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 import uvicorn
 
 from stretto.engine import Engine
@@ -66,7 +67,12 @@ def load(names: Sequence[str], policy: Policy, **engine_options: Any) -> list[Se
     """Also sets the interpreter up for serving, so call it only in a process that does nothing else."""
     if len(set(names)) < len(names):
         raise ValueError("A model is named twice")
+    # Each thread that computes gets OpenMP workers of its own, and once those outnumber the cores, all of them sleep
+    # between ops instead of spinning. So this thread, which will only run the event loop, loads without any.
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
     models = [Served(name, Engine(name, **engine_options), policy) for name in names]
+    torch.set_num_threads(threads)
     sys.setswitchinterval(SWITCH_SECONDS)
     gc.collect()
     gc.freeze()  # or each full collection would walk all of torch's objects, with every step waiting
