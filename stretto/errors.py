@@ -33,3 +33,8 @@ class GenerationError(RuntimeError):
     """A request failed while it ran. `results` holds the rest of its call's results, with None for each failure."""
 
     results: Sequence[Any] = ()
+
+
+def not_finite(position: int, dtype: object) -> str:
+    cause = "the weights hold NaN, an activation overflowed, or the options ban every token"
+    return f"The logits are not finite at position {position} in {dtype}: {cause}"

@@ -1,7 +1,6 @@
 """Turns prompts and options into requests, and hands them to the loop."""
 
 import functools
-import hashlib
 import secrets
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -12,7 +11,7 @@ from stretto.engine.limits import Limits
 from stretto.engine.loop import Loop
 from stretto.engine.options import Options, check_number, read_generation_config, resolve_options
 from stretto.engine.prompts import PromptEncoder, require_tokenizer
-from stretto.engine.requests import Output, Request
+from stretto.engine.requests import Output, Request, seed_of
 from stretto.engine.runner import Runner
 from stretto.engine.text import TextStream, Tokenizer
 from stretto.models.transformer import Transformer
@@ -67,7 +66,7 @@ class Generator:
                         for _ in range(outputs)
                     ],
                     source,
-                    seed=int.from_bytes(hashlib.blake2b(key.encode(), digest_size=8).digest()),
+                    seed=seed_of(key),
                     eos_tokens=frozenset() if options.ignore_eos else self._eos_tokens,
                     grammar=grammar and grammar.copy(),
                 )

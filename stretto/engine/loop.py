@@ -9,7 +9,7 @@ from stretto.engine.beams import BeamSearch
 from stretto.engine.requests import Request
 from stretto.engine.runner import Runner, Step
 from stretto.engine.scheduler import Chunk, Scheduler
-from stretto.errors import GenerationError
+from stretto.errors import GenerationError, not_finite
 from stretto.kernels.sampling import FAILED, BeamResult, Result
 
 
@@ -181,10 +181,7 @@ class Loop:
                 self._drop(request)
 
     def _fail_on_logits(self, chunk: Chunk, runner: Runner) -> None:
-        cause = "the weights hold NaN, an activation overflowed, or the options ban every token"
-        self._fail(
-            [chunk.request], f"The logits are not finite at position {chunk.end} in {runner.model.dtype}: {cause}"
-        )
+        self._fail([chunk.request], not_finite(chunk.end, runner.model.dtype))
         self.scheduler.forget_prefixes()  # NaN spreads to earlier rows of a prefill, whose pages are published
 
     def _fail(self, requests: list[Request], message: str, cause: Exception | None = None) -> None:

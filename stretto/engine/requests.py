@@ -1,5 +1,6 @@
 """One prompt being generated from: what it has produced, and how far the device has got with it."""
 
+import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
@@ -13,6 +14,10 @@ if TYPE_CHECKING:
     from stretto.kernels.sampling import Result
 
 FinishReason = Literal["stop", "length", "cancelled"]
+
+
+def seed_of(key: str) -> int:
+    return int.from_bytes(hashlib.blake2b(key.encode(), digest_size=8).digest())
 
 
 @dataclass(eq=False)

@@ -1,6 +1,5 @@
 """Generation from a small language model, which needs no cache of pages: its state stands for all that it has read."""
 
-import hashlib
 import secrets
 from typing import Any
 
@@ -9,11 +8,11 @@ import torch
 from stretto.engine.generation import Completion
 from stretto.engine.options import Options, check_number, resolve_options
 from stretto.engine.prompts import PromptEncoder, split_inputs
-from stretto.engine.requests import Output, Progress, Request
+from stretto.engine.requests import Output, Progress, Request, seed_of
 from stretto.engine.sampler import FILLER, Sampler
 from stretto.engine.scheduler import Chunk
 from stretto.engine.transfer import upload
-from stretto.errors import GenerationError
+from stretto.errors import GenerationError, not_finite
 from stretto.kernels.sampling import FAILED, sample
 from stretto.models.checkpoint import Files
 from stretto.models.small import Model
@@ -65,9 +64,8 @@ def generate(model: Model, prompts: Any, *, eos_token_id: int | None = None, **o
 
 def _request(tokens: list[int], options: Options, eos_tokens: frozenset[int], copy: int) -> Request:
     """As in the engine, a given seed means the same for a prompt in a list as alone."""
-    key = secrets.token_bytes() if options.seed is None else f"{options.seed} {copy}".encode()
+    seed = seed_of(secrets.token_hex() if options.seed is None else f"{options.seed} {copy}")
     limit = len(tokens) + options.most_new_tokens(len(tokens))
-    seed = int.from_bytes(hashlib.blake2b(key, digest_size=8).digest())
     return Request(tokens, limit, options, [Output()], seed=seed, eos_tokens=eos_tokens, done=limit == len(tokens))
 
 
@@ -93,10 +91,7 @@ def _run(model: Model, requests: list[Request]) -> None:
         for request, token in zip(requests, tokens, strict=True):
             if not request.done:
                 if token == FAILED:
-                    raise GenerationError(
-                        f"The logits are not finite at position {len(request.tokens)} in {model.dtype}: "
-                        "the weights hold NaN, an activation overflowed, or the options ban every token"
-                    )
+                    raise GenerationError(not_finite(len(request.tokens), model.dtype))
                 request.accept(token)
         if all(request.done for request in requests):
             return
