@@ -49,7 +49,7 @@ def load(
         raise ValueError('For a new head, give both task ("classify" or "tag") and labels')
     checkpoint = Checkpoint.open(source)
     if task is None and checkpoint.config().get("model_type") == small.MODEL_TYPE:
-        return small.load(source, device, dtype)
+        return small.build(checkpoint, device, dtype)
     model = build(checkpoint, device, dtype)
     return model if task is None else _with_new_head(model, checkpoint, task, labels)
 

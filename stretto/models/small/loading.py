@@ -7,18 +7,21 @@ import safetensors.torch
 import torch
 
 from stretto.errors import CheckpointError
-from stretto.models.checkpoint import Checkpoint, read_json
+from stretto.models.checkpoint import Checkpoint
 from stretto.models.devices import DeviceLike, DtypeLike, resolve_device, resolve_dtype
 from stretto.models.small.config import Config
 from stretto.models.small.model import Model
 
 
-@torch.inference_mode(False)  # parameters made in inference mode could not be trained
 def load(source: str | os.PathLike[str], device: DeviceLike = None, dtype: DtypeLike = None) -> Model:
     """The model is in eval mode, in fp32 unless `dtype` says otherwise, and on the GPU if there is one."""
+    return build(Checkpoint.open(source), device, dtype)
+
+
+@torch.inference_mode(False)  # parameters made in inference mode could not be trained
+def build(checkpoint: Checkpoint, device: DeviceLike, dtype: DtypeLike) -> Model:
     device, dtype = resolve_device(device), resolve_dtype(dtype, torch.float32)
-    checkpoint = Checkpoint.open(source)
-    config = Config.from_json(read_json(checkpoint.folder / "config.json"))
+    config, source = Config.from_json(checkpoint.config()), checkpoint.hub_name or checkpoint.folder
     tensors: dict[str, torch.Tensor] = {}
     for file in checkpoint.weight_files():
         try:
