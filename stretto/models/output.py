@@ -12,7 +12,7 @@ class Output(NamedTuple):
     """A forward pass's results, padded as its input was, with zeros at the padding. Read them by name."""
 
     loss: Tensor | None = None
-    predictions: Tensor | tuple[Factors, Tensor] | None = None  # the logits, or their factors and the padding mask
+    predictions: Tensor | tuple[Factors, Tensor, Tensor | None] | None = None  # logits, or factors, mask and places
     hidden_states: Layers = ()  # the embeddings and each layer's output, the last one normalised
     pooler_output: Tensor | None = None
     attentions: Layers | None = None  # each [batch, heads, queries, keys]
@@ -28,8 +28,8 @@ class Output(NamedTuple):
         """
         if self.predictions is None or isinstance(self.predictions, Tensor):
             return self.predictions
-        factors, mask = self.predictions
-        return unpack(factors.multiply(), mask)
+        factors, mask, places = self.predictions
+        return unpack(factors.multiply(), mask, places)
 
     @property
     def last_hidden_state(self) -> Tensor:

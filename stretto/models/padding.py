@@ -12,19 +12,11 @@ from stretto.models.head import check_ids
 from stretto.models.spec import StackSpec
 
 
-def unpack(rows: Tensor, mask: Tensor) -> Tensor:
-    """Rows back in the places that a boolean mask, [batch, length], marks. The others are zero."""
-    if len(rows) == mask.numel():
+def unpack(rows: Tensor, mask: Tensor, places: Tensor | None) -> Tensor:
+    """Rows back at their `places`, the flat indices that a mask, [batch, length], marks. The others are zero."""
+    if places is None or len(rows) == mask.numel():
         return rows.view(*mask.shape, *rows.shape[1:])
-    return (
-        rows.new_zeros(mask.numel(), *rows.shape[1:])
-        .index_copy(0, _places(mask, len(rows)), rows)
-        .unflatten(0, mask.shape)
-    )
-
-
-def _places(mask: Tensor, count: int) -> Tensor:
-    return mask.flatten().nonzero_static(size=count).flatten()  # with the count known, this waits for nothing
+    return rows.new_zeros(mask.numel(), *rows.shape[1:]).index_copy(0, places, rows).unflatten(0, mask.shape)
 
 
 class Packed:
@@ -43,18 +35,15 @@ class Packed:
         self.mask = torch.ones(
             len(inputs), spec.context if spec.patches else inputs.shape[1], dtype=torch.bool, device=device
         )
-        self._places = None
+        self.places = None
         if mask is not None:
             self.mask = self.pack("attention_mask", mask).view(self.mask.shape) != 0
-            self._places = self.mask.flatten().nonzero().flatten()
+            self.places = self.mask.flatten().nonzero().flatten()
         self.inputs = inputs.to(device) if spec.patches else self.pack(name, inputs)
         if not spec.patches:
             check_ids(name, self.inputs, vocabulary)
-        lengths = self.mask.sum(1, dtype=torch.int32)
         positions = self.pack("positions", self.mask.cumsum(1, dtype=torch.int32) - 1)  # they skip the padding
-        self.batch = Batch(
-            positions, Extents(lengths.cumsum(0, dtype=torch.int32) - lengths, lengths), self.mask.shape[1]
-        )
+        self.batch = Batch(positions, Extents.end_to_end(self.mask.sum(1, dtype=torch.int32)), self.mask.shape[1])
 
     def complete(
         self, token_types: Tensor | None = None, position_ids: Tensor | None = None, probe: bool = False
@@ -77,10 +66,10 @@ class Packed:
         if padded.shape != self.mask.shape:
             raise ValueError(f"{name} has shape {list(padded.shape)}, but {self._name} has {list(self.mask.shape)}")
         flat = padded.to(self.mask.device).flatten()
-        return flat if self._places is None else flat[self._places]
+        return flat if self.places is None else flat[self.places]
 
     def pad(self, rows: Tensor) -> Tensor:
-        return unpack(rows, self.mask)
+        return unpack(rows, self.mask, self.places)
 
     def pad_weights(self, probe: Probe | None) -> tuple[Tensor, ...] | None:
         """Each layer's attention weights, as [batch, heads, queries, keys]."""

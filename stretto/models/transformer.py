@@ -150,7 +150,7 @@ class Transformer(nn.Module):
     def _predict(self, out: Output, head: Head, x: Tensor, packed: Packed, targets: Tensor | None) -> Output:
         if targets is not None and not head.spec.labels and len(x) > x.shape[1]:  # the logits would outweigh the matrix
             factors = head.factors(x, self.body.final_norm, self.token_table)
-            return out._replace(loss=factors.loss(targets), predictions=(factors, packed.mask))
+            return out._replace(loss=factors.loss(targets), predictions=(factors, packed.mask, packed.places))
         logits = self.logits(head.summary_rows(x, packed.batch.queries) if head.reads_one_row else x, may_drop=True)
         if head.spec.task is Task.POOLING:
             return out._replace(pooler_output=logits)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from stretto.kernels.attention import Pattern, attend
+from stretto.kernels.attention import Extents, Pattern, attend
 from stretto.kernels.autograd import autocast
 from stretto.kernels.checks import expect
 
@@ -183,11 +183,11 @@ def _attend_packed(
     if q.shape[:-3] != (1,):
         raise RuntimeError(f"Packed inputs have a batch of 1, not {list(q.shape[:-3])}")
     keys = _check_lengths("key_lengths", key_lengths, queries.shape)
-    starts = queries.cumsum(0, dtype=torch.int32) - queries
+    starts = Extents.end_to_end(queries).starts
     pattern = pattern._replace(
         query_starts=starts,
         query_lengths=queries,
-        key_starts=starts if keys is None else keys.cumsum(0, dtype=torch.int32) - keys,
+        key_starts=starts if keys is None else Extents.end_to_end(keys).starts,
         key_lengths=queries if keys is None else keys,
         longest=max_length,
         longest_keys=max_length,

@@ -49,7 +49,7 @@ class TransformerEncoderLayer(nn.TransformerEncoderLayer):
         lengths, longest = torch.tensor(counts, device=src.device), max(counts)
         if blocks.takes_packed_rows(self):
             stream = Stream(torch.cat(sequences))
-            self._advance(stream, Packed(_end_to_end(lengths), longest, masks.causal))
+            self._advance(stream, Packed(Extents.end_to_end(lengths), longest, masks.causal))
             rows = stream.read()
         else:
             padding = torch.arange(longest, device=src.device) >= lengths[:, None]
@@ -220,7 +220,7 @@ def _encode_packed(layers: Sequence[Any], src: Tensor, padding: Tensor, causal: 
     sequence, position = kept.nonzero().unbind(1)
     rows = position * batch + sequence if time_first else sequence * length + position
     stream = Stream(src.flatten(0, -2).index_select(0, rows))
-    packed = Packed(_end_to_end(kept.sum(1)), length, causal)
+    packed = Packed(Extents.end_to_end(kept.sum(1)), length, causal)
     for layer in layers:
         layer._advance(stream, packed)
     x = stream.read()
@@ -248,8 +248,3 @@ def _check_padding(src: Tensor, padding: Tensor | None, batch_first: bool) -> No
 
 def _packs(layer: nn.Module) -> bool:
     return is_plain(layer, TransformerEncoderLayer) and blocks.takes_packed_rows(layer)
-
-
-def _end_to_end(lengths: Tensor) -> Extents:
-    lengths = lengths.int()
-    return Extents(lengths.cumsum(0, dtype=torch.int32) - lengths, lengths)

@@ -25,6 +25,11 @@ class Extents(NamedTuple):
     lengths: Tensor
     pages: Tensor | None = None
 
+    @staticmethod
+    def end_to_end(lengths: Tensor) -> "Extents":
+        lengths = lengths.int()
+        return Extents(lengths.cumsum(0, dtype=torch.int32) - lengths, lengths)
+
     def select(self, sequences: slice) -> "Extents":
         return Extents(self.starts[sequences], self.lengths[sequences], self.pages)
 
