@@ -3,7 +3,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 OLDEST_TRITON := $(VENV)/triton-3.6
 
-.PHONY: demo test lint bench gpu-check memcheck
+.PHONY: demo test lint bench release-check gpu-check memcheck
 
 demo: $(VENV)/.runtime
 	$(BIN)/stretto generate openai-community/gpt2 "The meaning of life is" --max-new-tokens 40
@@ -20,6 +20,10 @@ lint: $(VENV)/.dev
 
 bench: $(VENV)/.dev
 	$(BIN)/python -m pytest bench -q --benchmark-autosave $(ARGS)
+
+# A new user's first steps with the last commit. RELEASE_TORCH may give pip the arguments for a smaller build of torch.
+release-check: $(VENV)/.dev
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 3 -m slow tests/release/test_install.py tests/release/test_manual.py
 
 # Installs nothing and downloads nothing.
 gpu-check:
