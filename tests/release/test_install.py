@@ -129,7 +129,7 @@ def test_the_wheel_with_and_without_triton_and_extras(user, clone, checkpoint):
 
 
 def test_a_git_url_and_then_a_folder(user, clone):
-    user.run(f"pip install -q 'stretto[serve] @ git+file://{clone}' && pip check")
+    user.run(f"pip install -q 'stretto[serve] @ git+file://localhost{clone}' && pip check")
     user.check_generation()
     user.check_kernels()
     user.check_server()
