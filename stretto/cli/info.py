@@ -28,8 +28,18 @@ def info(
     else:
         rows["device"] = f"cpu: {platform.machine()}, {torch.get_num_threads()} threads"
     path = backend.path_for(target, resolve_dtype(dtype, torch.float32))
+    if path is backend.Path.TRITON:
+        rows["plans"] = _plans(target)
     for op, limits in OPS.items():
         exceptions = [f"(or {limit})" for limit in limits] if path is backend.Path.TRITON else []
         rows[op] = " ".join([path, *exceptions])
     for name, value in rows.items():
         print(f"{name:16} {value}")
+
+
+def _plans(device: torch.device) -> str:
+    from stretto.kernels import runtime, tuning  # they import Triton
+
+    gpu = runtime.hardware(device)
+    count = sum(len(section["entries"]) for section in tuning.read_table(gpu).values())
+    return f"{count} tuned in {tuning.table_path(gpu)}, and the rest by rule" if count else "by rule"

@@ -3,8 +3,7 @@
 import functools
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import torch
 import triton
@@ -21,11 +20,11 @@ SHORT_LAUNCH = triton.__version__.startswith(("3.6.", "3.8."))
 _compiled: dict[tuple[Any, ...], Any] = {}
 
 
-@dataclass(frozen=True)
-class Hardware:
+class Hardware(NamedTuple):
     capability: int  # 90 for Hopper
     multiprocessors: int
     shared_memory: int  # bytes that one program may use
+    name: str = "unnamed"
 
     @property
     def roomy(self) -> bool:
@@ -37,9 +36,9 @@ class Hardware:
 def hardware(device: torch.device) -> Hardware:
     """The GPU to plan for. The interpreter, on CPU tensors, runs an H100's plans."""
     if device.type != "cuda":
-        return Hardware(90, 132, 227 * 1024)
+        return Hardware(90, 132, 227 * 1024, "interpreter")
     gpu: Any = torch.cuda.get_device_properties(device)
-    return Hardware(10 * gpu.major + gpu.minor, gpu.multi_processor_count, gpu.shared_memory_per_block_optin)
+    return Hardware(10 * gpu.major + gpu.minor, gpu.multi_processor_count, gpu.shared_memory_per_block_optin, gpu.name)
 
 
 def overlap_options(overlap: bool, device: torch.device) -> dict[str, bool]:

@@ -1,4 +1,3 @@
-import dataclasses
 import math
 
 import pytest
@@ -68,7 +67,7 @@ def test_the_autocast_feed_forward_compiles_with_wide_accesses():
 
 
 def test_programs_that_take_several_turns(device, monkeypatch):
-    monkeypatch.setattr(runtime, "hardware", lambda _: dataclasses.replace(GPUS[86], multiprocessors=1))
+    monkeypatch.setattr(runtime, "hardware", lambda _: GPUS[86]._replace(multiprocessors=1))
     make = Maker(torch.float16, device)
     TestActivation().check(dict(x=make(11, 1030, scale=3), activation="gelu", gated=False, bias=make(1030)))
 

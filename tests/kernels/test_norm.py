@@ -1,5 +1,3 @@
-import dataclasses
-
 import pytest
 import torch
 
@@ -146,7 +144,7 @@ def test_an_overlapped_norm_compiles_with_its_wait():
 @pytest.mark.parametrize("width", [1, 17, 768])
 def test_programs_that_take_several_turns(width, device, monkeypatch):
     """With one multiprocessor, few rows keep every program looping. An eps of 0 must not spoil the sums."""
-    monkeypatch.setattr(runtime, "hardware", lambda _: dataclasses.replace(GPUS[86], multiprocessors=1))
+    monkeypatch.setattr(runtime, "hardware", lambda _: GPUS[86]._replace(multiprocessors=1))
     make = Maker(torch.float32, device)
     inputs = dict(x=make(9001 // width + 10, width, mean=30), norm=Norm(make(width), make(width), 0.0, width > 1))
     TestNorm().check(inputs)

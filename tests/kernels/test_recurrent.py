@@ -215,7 +215,7 @@ def test_programs_that_wait_never_outnumber_the_multiprocessors(multiprocessors)
     sizes = itertools.product((1, 4), (1, 17, 128, 129, 768, 2112, 5000), (0, 1, 64, 65536), (1, 2), (2, 4), gpus)
     persistent = Counter()
     for slots, hidden, batch, directions, itemsize, gpu in sizes:
-        plan = plan_loop(slots, hidden, batch, directions, itemsize, True, gpu)
+        plan = plan_loop(slots, hidden, batch, directions, itemsize, True, False, gpu)
         assert plan.parts * plan.units >= hidden
         assert plan.lanes > 0
         if plan.parts > 1:

@@ -1,4 +1,3 @@
-import dataclasses
 import math
 
 import pytest
@@ -93,7 +92,7 @@ class TestRotaryTraining(Training):
 
 
 def test_programs_that_take_several_turns(device, monkeypatch):
-    monkeypatch.setattr(runtime, "hardware", lambda _: dataclasses.replace(GPUS[86], multiprocessors=1))
+    monkeypatch.setattr(runtime, "hardware", lambda _: GPUS[86]._replace(multiprocessors=1))
     levels = TestRotaryGradients()
     levels.check(levels.inputs(Maker(torch.float32, device), 19, (3, 1), 8, head_norm=True))
 

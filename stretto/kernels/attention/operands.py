@@ -69,8 +69,9 @@ class Operands:
 
     def plan(self, which: plans.Pass) -> plans.Plan:
         matrix = self.scoring.mask_query_stride is not None and self.scoring.mask_key_stride is not None
+        mask: plans.Mask | None = None if self.pattern.mask is None else "matrix" if matrix else "vector"
         elaborate = self.positional or self.additive or self.pattern.seed is not None
-        return plans.plan(which, max(self.size, self.value_size), self.q.itemsize, elaborate, matrix, self.gpu)
+        return plans.plan(which, max(self.size, self.value_size), self.q.itemsize, elaborate, mask, self.gpu)
 
     def hopper_plan(self) -> plans.Plan | None:
         plan = plans.hopper_plan(self.size, self.value_size, self.q.itemsize, self.gpu)

@@ -7,12 +7,13 @@ from typing import Any, Literal, NamedTuple
 import triton
 import triton.language as tl
 
-from stretto.kernels import runtime
+from stretto.kernels import runtime, tuning
 
 # The Triton versions, such as "3.6.0", on which the Gluon forward kernel has passed its tests on a Hopper GPU.
 HOPPER_CHECKED_ON: tuple[str, ...] = ()
 
 Pass = Literal["forward", "queries", "keys", "bias"]
+Mask = Literal["vector", "matrix"]
 
 
 class Plan(NamedTuple):
@@ -24,10 +25,10 @@ class Plan(NamedTuple):
     registers: int | None = None  # a cap that lets one more program share a multiprocessor
 
 
-@functools.cache
-def plan(which: Pass, size: int, itemsize: int, elaborate: bool, matrix: bool, gpu: runtime.Hardware) -> Plan:
-    """Two things take more registers: `elaborate` scores, with a bias or dropout, and a mask that is a `matrix`."""
-    block, hopper = max(runtime.power_of_two(size), 16), gpu.capability == 90
+@tuning.tabled
+def plan(which: Pass, size: int, itemsize: int, elaborate: bool, mask: Mask | None, gpu: runtime.Hardware) -> Plan:
+    """Two things take more registers: `elaborate` scores, with a bias or dropout, and a mask that is a matrix."""
+    block, hopper, matrix = max(runtime.power_of_two(size), 16), gpu.capability == 90, mask == "matrix"
     if itemsize == 4:  # exact fp32 products run on the ordinary cores, with both operands in registers
         tile = 32 if block <= 64 else 16
         return Plan(tile, tile if which == "bias" else 16, 4 if block <= 32 else 8, stages=2 if block <= 128 else 1)

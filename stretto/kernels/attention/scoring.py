@@ -14,7 +14,7 @@ from stretto.kernels import runtime
 LOG2_E = tl.constexpr(runtime.LOG2_E)
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 DEEPEST = tl.constexpr(-2e38)  # a finite mask value is raised to this, which stays above LOWEST in base 2
-SURVEY_TILE = tl.constexpr(64)  # a multiple of every plan's own tile
+SURVEY_TILE = tl.constexpr(64)  # a multiple of the own tile of every plan that has a mask
 
 
 class Scoring(NamedTuple):
@@ -163,6 +163,7 @@ def span_of(scoring, queries, keys, first, FORM: tl.constexpr, OF_KEYS: tl.const
     inner_begin, end = visible_range(scoring, queries, keys, first + FORM.tile - 1, FORM, OF_KEYS)
     end = tl.where(first < (keys.length if OF_KEYS else queries.length), end, 0)
     if scoring.SPANS is not None:
+        tl.static_assert(SURVEY_TILE % FORM.tile == 0, "a masked plan's tile must lie within one of the survey's")
         entry, head = queries.sequence // scoring.sharers, queries.head % scoring.mask_heads
         SPAN = scoring.SPANS + span_offset(scoring, entry, head, first, tl.maximum(queries.rows, keys.rows), OF_KEYS)
         begin, inner_begin = tl.maximum(begin, tl.load(SPAN)), tl.maximum(inner_begin, tl.load(SPAN + 1))

@@ -108,8 +108,9 @@ def _depthwise_plan(walk: Walk, x: Tensor, y: Tensor, weight: Tensor) -> tuple[p
     """The plan, the weights as it reads them, and its numbers of tiles across channels and along a sequence."""
     _, channels, length = y.shape
     length = ceil_div(length, walk.spread)
-    channels_last = _is_channels_last(x)
-    plan = plans.depthwise_plan(walk, channels, plans.length_class(length), x.itemsize, channels_last)
+    channels_last, gpu = _is_channels_last(x), runtime.hardware(x.device)
+    tile = plans.depthwise_tile(walk, channels, plans.length_class(length), x.itemsize, channels_last, gpu)
+    plan = plans.depthwise_plan(walk, tile, channels_last)
     weight = _tap_major(weight) if channels_last and length > 2 else weight
     return plan, weight, ceil_div(channels, plan.channels), ceil_div(length, plan.runs * plan.run)
 
@@ -163,7 +164,7 @@ def _dense_work(walk: Walk, x: Tensor, y: Tensor) -> plans.DenseWork:
     wide = wide and _is_aligned(x) and _is_aligned(y)
     tf32 = x.dtype == torch.float32 and torch.backends.cudnn.conv.fp32_precision == "tf32"  # type: ignore[attr-defined]
     steps = plans.length_class(ceil_div(y.shape[2], walk.spread))
-    return plans.DenseWork(steps, x.itemsize, tf32, wide, runtime.hardware(x.device))
+    return plans.DenseWork(steps, x.itemsize, tf32, wide)
 
 
 def _dense(
@@ -172,7 +173,8 @@ def _dense(
 ) -> None:  # fmt: skip
     batch, channels, length = y.shape
     groups, steps = channels // walk.outs, ceil_div(length, walk.spread)
-    plan = plans.dense_plan(walk, _dense_work(walk, x, y), residual is not None or activation not in (None, "relu"))
+    heavy_epilogue = residual is not None or activation not in (None, "relu")
+    plan = plans.dense_plan(walk, _dense_work(walk, x, y), heavy_epilogue, runtime.hardware(x.device))
     weight = _tap_major(weight)
     pieces = ceil_div(batch, plan.sequences) * ceil_div(steps, plan.steps)
     runtime.launch(
@@ -185,11 +187,11 @@ def _dense(
 
 def _dense_weight(walk: Walk, dz: Tensor, x: Tensor, dweight: Tensor) -> None:
     batch, channels, length = dz.shape
-    groups = channels // walk.outs
-    plan = plans.dense_weight_plan(walk, _dense_work(walk, x, dz))
+    groups, gpu = channels // walk.outs, runtime.hardware(x.device)
+    plan = plans.dense_weight_plan(walk, _dense_work(walk, x, dz), gpu)
     tiles = groups * ceil_div(walk.outs, plan.outs) * ceil_div(walk.taps, plan.taps) * ceil_div(walk.ins, plan.ins)
     pieces = ceil_div(batch, plan.sequences) * ceil_div(length, plan.steps)
-    splits = plans.splits(tiles, pieces, 2 * runtime.hardware(x.device).multiprocessors)
+    splits = plans.splits(tiles, pieces, 2 * gpu.multiprocessors)
     sums = x.new_empty(splits, walk.taps, channels, walk.ins, dtype=torch.float32)
     runtime.launch(
         dense_weight_kernel, (splits * tiles,), x, dz, sums, x.stride(), dz.stride(),

@@ -4,6 +4,7 @@ import functools
 import math
 from typing import NamedTuple
 
+from stretto.kernels import tuning
 from stretto.kernels.runtime import Hardware, ceil_div, power_of_two
 
 MAX_MULTIPLIER = 8  # with more outputs for each input channel, tensor cores pay
@@ -75,28 +76,48 @@ class DepthwisePlan(NamedTuple):
     stages: int  # of the weight gradient's loop
 
 
-@functools.cache
-def depthwise_plan(walk: Walk, channels: int, steps: int, itemsize: int, channels_last: bool) -> DepthwisePlan:
+class DepthwiseTile(NamedTuple):
+    """The free choices of a `DepthwisePlan`."""
+
+    channels: int
+    runs: int
+    run: int
+    stages: int
+
+
+def _tap_offsets(walk: Walk) -> list[int]:
+    """Of the taps that share a window."""
     taps = walk.phase_taps if walk.phase_taps <= MAX_UNROLLED_TAPS else MAX_UNROLLED_TAPS // 2
-    offsets = [walk.origin + tap * walk.step for tap in range(taps)]
+    return [walk.origin + tap * walk.step for tap in range(taps)]
 
-    def window(run: int) -> list[int]:
-        """Runs start at multiples of their length, so that in torch's layout each is one aligned load."""
-        spans = (range(offset // run, (offset + (run - 1) * walk.stride) // run + 1) for offset in offsets)
-        return sorted({index * run for span in spans for index in span})
 
+def window_starts(walk: Walk, run: int) -> list[int]:
+    """Runs start at multiples of their length, so that in torch's layout each is one aligned load."""
+    spans = (range(offset // run, (offset + (run - 1) * walk.stride) // run + 1) for offset in _tap_offsets(walk))
+    return sorted({index * run for span in spans for index in span})
+
+
+@tuning.tabled
+def depthwise_tile(
+    walk: Walk, channels: int, steps: int, itemsize: int, channels_last: bool, gpu: Hardware
+) -> DepthwiseTile:
     run = min(16 // itemsize, steps)
-    if len(window(run)) * run > MAX_WINDOW:  # a wide stride or dilation leaves little to reuse
+    if len(window_starts(walk, run)) * run > MAX_WINDOW:  # a wide stride or dilation leaves little to reuse
         run = 1
-    starts = window(run)
-    slots = [starts.index(offset // run * run) * run + offset % run for offset in offsets]
-    lanes = 256 if len(starts) * run <= 16 and steps > 1 else 128  # two a thread keep more loads in flight
+    window = len(window_starts(walk, run)) * run
+    lanes = 256 if window <= 16 and steps > 1 else 128  # two a thread keep more loads in flight
     wanted = max(lanes // 4 if channels_last else 1, lanes * run // steps)
     tile_channels = min(wanted, power_of_two(channels))
     stages = 3 if lanes == 256 and not channels_last else 1  # short filters are bound by memory
-    return DepthwisePlan(
-        tile_channels, lanes // tile_channels, run, channels_last, taps, tuple(starts), tuple(slots), stages
-    )
+    return DepthwiseTile(tile_channels, lanes // tile_channels, run, stages)
+
+
+@functools.cache
+def depthwise_plan(walk: Walk, tile: DepthwiseTile, channels_last: bool) -> DepthwisePlan:
+    channels, runs, run, stages = tile
+    starts = tuple(window_starts(walk, run))
+    slots = tuple(starts.index(offset // run * run) * run + offset % run for offset in _tap_offsets(walk))
+    return DepthwisePlan(channels, runs, run, channels_last, len(slots), starts, slots, stages)
 
 
 class DensePlan(NamedTuple):
@@ -120,10 +141,9 @@ class DenseWork(NamedTuple):
     itemsize: int
     tf32: bool
     wide_loads: bool  # without them the operands pass through registers, so tiles are thinner
-    gpu: Hardware
 
 
-def _fit(walk: Walk, work: DenseWork, outs: int, entries: int, positions: int) -> DensePlan:
+def fit(walk: Walk, work: DenseWork, gpu: Hardware, outs: int, entries: int, positions: int) -> DensePlan:
     """Cut a tile down to the layer. Narrow groups fill it with several taps, and short sequences with several rows.
 
     Four warps hold a full tile only where Hopper reads the operands from shared memory.
@@ -131,31 +151,31 @@ def _fit(walk: Walk, work: DenseWork, outs: int, entries: int, positions: int) -
     outs = max(16, min(outs, power_of_two(walk.outs)))
     entries = max(16, min(entries, power_of_two(walk.ins) * power_of_two(walk.phase_taps)))
     ins, steps = min(entries, power_of_two(walk.ins)), min(work.steps, positions)
-    crowded = not work.wide_loads or work.gpu.capability != 90
+    crowded = not work.wide_loads or gpu.capability != 90
     warps = 8 if crowded and max(outs, entries, positions) == 128 else 4
     return DensePlan(outs, entries // ins, ins, positions // steps, steps, warps, "tf32" if work.tf32 else "ieee")
 
 
-@functools.cache
-def dense_plan(walk: Walk, work: DenseWork, heavy_epilogue: bool) -> DensePlan:
+@tuning.tabled
+def dense_plan(walk: Walk, work: DenseWork, heavy_epilogue: bool, gpu: Hardware) -> DensePlan:
     """For outputs and input gradients."""
     if work.itemsize == 4 and not work.tf32:
-        return _fit(walk, work, outs=64, entries=16, positions=64)
+        return fit(walk, work, gpu, outs=64, entries=16, positions=64)
     if work.steps == 1:
-        return _fit(walk, work, outs=64, entries=128 // work.itemsize, positions=16)
+        return fit(walk, work, gpu, outs=64, entries=128 // work.itemsize, positions=16)
     positions = 128 if work.wide_loads and not heavy_epilogue else 64
-    plan = _fit(walk, work, outs=128, entries=128 // work.itemsize, positions=positions)
-    if work.gpu.capability == 90 and plan.warps == 8 and walk.ins % 16 == 0 and not heavy_epilogue:
+    plan = fit(walk, work, gpu, outs=128, entries=128 // work.itemsize, positions=positions)
+    if gpu.capability == 90 and plan.warps == 8 and walk.ins % 16 == 0 and not heavy_epilogue:
         return plan._replace(registers=128)  # room for a second program, to hide the latency of the narrow loads
     return plan
 
 
-@functools.cache
-def dense_weight_plan(walk: Walk, work: DenseWork) -> DensePlan:
+@tuning.tabled
+def dense_weight_plan(walk: Walk, work: DenseWork, gpu: Hardware) -> DensePlan:
     """For weight gradients, where the positions are what is summed over."""
     if work.itemsize == 4 and not work.tf32:
-        return _fit(walk, work, outs=64, entries=64, positions=16)
-    return _fit(walk, work, outs=128, entries=128, positions=(128 if work.wide_loads else 64) // work.itemsize)
+        return fit(walk, work, gpu, outs=64, entries=64, positions=16)
+    return fit(walk, work, gpu, outs=128, entries=128, positions=(128 if work.wide_loads else 64) // work.itemsize)
 
 
 def splits(tiles: int, pieces: int, programs: int) -> int:

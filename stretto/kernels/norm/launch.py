@@ -1,18 +1,15 @@
-import functools
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from stretto.kernels import runtime
+from stretto.kernels import runtime, tuning
 from stretto.kernels.norm.kernel import norm_backward_kernel, norm_kernel, norm_statistics_kernel
 
 SPLIT_BLOCK = 2048  # columns at a time, of a row that does not fit one program's registers
 
 
-@dataclass(frozen=True)
-class Plan:
+class Plan(NamedTuple):
     rows: int
     block: int
     warps: int
@@ -25,15 +22,15 @@ def _block(width: int, widest: int) -> int:
     return max(runtime.power_of_two(width), 8) if width <= widest else SPLIT_BLOCK
 
 
-@functools.cache
-def plan(width: int, fused: bool) -> Plan:
+@tuning.tabled
+def plan(width: int, itemsize: int, fused: bool, gpu: runtime.Hardware) -> Plan:
     """One row a program and 16 elements a thread. Narrow rows share a program, to keep its loads wide."""
     block = _block(width, 16384 if fused else 32768)
     rows = max(1, 512 // block)
     return Plan(rows, block, warps=min(rows * block // 512, 16))
 
 
-@functools.cache
+@tuning.tabled
 def backward_plan(width: int, bytes_read: int, fused: bool, gpu: runtime.Hardware) -> Plan:
     """As many programs as are resident at once, each with its next two tiles on their way through shared memory.
 
@@ -90,7 +87,8 @@ def norm(
     """
     outputs = _outputs(x, residual, gain, bias, eps, centered, overlap, dtype, copies, keeps_total)
     rows, width = x.shape
-    tiles, x_bias, statistics = plan(width, residual is not None), runtime.dense(x_bias), None
+    tiles = plan(width, x.itemsize, residual is not None, runtime.hardware(x.device))
+    x_bias, statistics = runtime.dense(x_bias), None
     if width > tiles.block:
         statistics, overlap = _statistics(x, eps, centered, x_bias, seed, dropout, residual), False
     runtime.launch(

@@ -19,10 +19,10 @@ def programs_run_together() -> bool:
     return not triton.knobs.runtime.interpret
 
 
-def _plan(cell: str, weight: Tensor, batch: int) -> LoopPlan:
+def _plan(cell: str, weight: Tensor, batch: int, backward: bool) -> LoopPlan:
     directions, _, hidden = weight.shape
     tensor_cores, gpu = rnn_precision(weight.dtype) == "tf32", runtime.hardware(weight.device)
-    return plan_loop(SLOTS[cell], hidden, batch, directions, weight.itemsize, tensor_cores, gpu)
+    return plan_loop(SLOTS[cell], hidden, batch, directions, weight.itemsize, tensor_cores, backward, gpu)
 
 
 def _run_loop(
@@ -109,7 +109,7 @@ def recurrent_forward(
     vectors = map(runtime.dense, (bias_ih, bias_hh, peephole))
     arguments = (projected, weight, *vectors, h, c, y, *(saved if save else (None, None, None)))
     _run_loop(
-        forward_kernel, arguments, 1, _plan(cell, weight, batch),
+        forward_kernel, arguments, 1, _plan(cell, weight, batch, backward=False),
         cell, weight, steps, batch, batch_first, lengths, starts, reset,
     )  # fmt: skip
     return [y, h.to(y.dtype), y.new_empty((0,)) if c is None else c.to(y.dtype), *saved]
@@ -155,7 +155,7 @@ def recurrent_backward(
     weight = weight.contiguous()
     pre, extra, entering = pre.contiguous(), extra.contiguous(), entering.contiguous()
     directions, batch, hidden = dh.shape
-    plan = _plan(cell, weight, batch)
+    plan = _plan(cell, weight, batch, backward=True)
     d_pre = pre if overwrite else pre.new_empty(pre.shape)
     d_extra = extra if overwrite and cell == "GRU" else extra.new_empty(extra.shape if cell == "GRU" else (0,))
     dh = _in_fp32(dh, weight, batch)

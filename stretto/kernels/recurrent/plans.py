@@ -1,8 +1,9 @@
 """Tiles for the time loop and for a single step, as pure functions of shape, dtype and hardware."""
 
-import functools
 from dataclasses import dataclass
+from typing import NamedTuple
 
+from stretto.kernels import tuning
 from stretto.kernels.runtime import Hardware, ceil_div, power_of_two
 
 LINES = 64  # weight rows a program: the height of one of Hopper's tensor-core instructions
@@ -23,26 +24,47 @@ class LoopPlan:
     warps: int
 
 
-@functools.lru_cache(1024)
+class LoopTile(NamedTuple):
+    """The free choices of a `LoopPlan`. How many programs run together is not one, so no table can break that."""
+
+    rows: int
+    units: int
+    kept: int
+    chunk: int
+    slice: int
+    warps: int
+
+
+@tuning.cached
 def plan_loop(
-    slots: int, hidden: int, batch: int, directions: int, itemsize: int, tensor_cores: bool, gpu: Hardware
-) -> LoopPlan:
+    slots: int, hidden: int, batch: int, directions: int, itemsize: int, tensor_cores: bool, backward: bool,
+    gpu: Hardware,
+) -> LoopPlan:  # fmt: skip
     """A persistent plan whose programs wait for each other has at most one program a multiprocessor.
 
     Any kernel that loads at all can run that many together, whatever registers and shared memory it compiled to.
     """
+    rows, units, *rest = loop_tile(slots, hidden, batch, directions, itemsize, tensor_cores, backward, gpu)
+    parts = max(ceil_div(hidden, units), 1)
+    lanes = gpu.multiprocessors // parts if parts > 1 else max(directions * ceil_div(batch, rows), 1)
+    return LoopPlan(rows, units, parts, lanes or STEPPED_LANES, lanes > 0, *rest)
+
+
+@tuning.tabled
+def loop_tile(
+    slots: int, hidden: int, batch: int, directions: int, itemsize: int, tensor_cores: bool, backward: bool,
+    gpu: Hardware,
+) -> LoopTile:  # fmt: skip
     on_chip = _weight_bytes(gpu) if tensor_cores else 0  # without them, every thread would hold whole rows
     whole = max(power_of_two(hidden), 16)
     if whole == 16 or slots * whole * whole * itemsize <= on_chip:
         rows = _rows(batch, gpu.multiprocessors // directions, 2, min(8, 1024 // whole))
-        lanes = max(directions * ceil_div(batch, rows), 1)
-        return LoopPlan(rows, whole, 1, lanes, True, 1, whole, whole, 8 if whole >= 128 else 4)
+        return LoopTile(rows, whole, 1, whole, whole, 8 if whole >= 128 else 4)
 
     units = min(LINES // slots, whole // 2)
     if slots > 1 and ceil_div(hidden, units) > gpu.multiprocessors:
         units *= 2  # an RNN's wider tiles would not fit shared memory
-    parts = ceil_div(hidden, units)
-    lanes = gpu.multiprocessors // parts
+    lanes = gpu.multiprocessors // ceil_div(hidden, units)
     lines = units * slots
     most_rows = min(MAX_ROWS, 1024 // units) // (1 if itemsize == 2 and gpu.capability == 90 else 2)
     least_rows = 16 if batch > 8 and hidden > 256 else 8  # on Triton 3.6, Hopper's instructions need 16
@@ -50,8 +72,7 @@ def plan_loop(
     chunk = min(512 // itemsize, whole)
     kept = min(on_chip // (lines * chunk * itemsize), ceil_div(hidden, chunk)) if lanes else 0
     columns = max(min(64 if tensor_cores else 16, whole), units)
-    warps = 4 * max(lines // LINES, 1)
-    return LoopPlan(rows, units, parts, lanes or STEPPED_LANES, lanes > 0, kept, chunk, columns, warps)
+    return LoopTile(rows, units, kept, chunk, columns, warps=4 * max(lines // LINES, 1))
 
 
 def _weight_bytes(gpu: Hardware) -> int:
@@ -64,15 +85,14 @@ def _rows(batch: int, lanes: int, least: int, most: int) -> int:
     return min(max(power_of_two(ceil_div(batch, max(lanes, 1))), least), most)
 
 
-@dataclass(frozen=True)
-class StepPlan:
+class StepPlan(NamedTuple):
     rows: int
     units: int
     slice: int
 
 
-@functools.lru_cache(1024)
-def plan_step(slots: int, batch: int, itemsize: int, tensor_cores: bool) -> StepPlan:
+@tuning.tabled
+def plan_step(slots: int, hidden: int, batch: int, itemsize: int, tensor_cores: bool, gpu: Hardware) -> StepPlan:
     """A small batch is bound by reading the weights, so it spreads them over many programs."""
     if batch <= 16:
         return StepPlan(8 if batch <= 8 else 16, 16 // slots, 512 // itemsize if tensor_cores else 64)

@@ -42,7 +42,7 @@ def recurrent_step(
     """Returns the new state or states, and with `save` the pre-activations."""
     rows, hidden = h.shape
     precision = runtime.dot_precision(x.dtype)  # torch's cells run on cuBLAS, and obey its switch
-    plan = plan_step(SLOTS[cell], rows, x.itemsize, precision == "tf32")
+    plan = plan_step(SLOTS[cell], hidden, rows, x.itemsize, precision == "tf32", runtime.hardware(x.device))
     outputs = _outputs(cell, save, x, h, c)
     runtime.launch(
         step_kernel, (runtime.ceil_div(rows, plan.rows) * runtime.ceil_div(hidden, plan.units),),
