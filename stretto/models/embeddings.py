@@ -7,7 +7,7 @@ from stretto.kernels.embedding import embed
 from stretto.kernels.linear import linear
 from stretto.kernels.norm import normalize
 from stretto.models.batch import Batch
-from stretto.models.parameters import Normalization, Placement, Projection
+from stretto.models.parameters import ModelWeight, Normalization, Placement, Projection, operand
 from stretto.models.sinusoids import Sinusoids
 from stretto.models.spec import Patches, StackSpec
 
@@ -22,7 +22,8 @@ class TokenEmbeddings(nn.Module):
         self.spec, width = spec, spec.input_width
         rows = spec.position_offset + spec.context
         self.position_table = placement.parameter(rows, width) if spec.positions is None else None
-        fixed = spec.positions.table(rows, width).to(*placement) if isinstance(spec.positions, Sinusoids) else None
+        device, dtype, _ = placement
+        fixed = spec.positions.table(rows, width).to(device, dtype) if isinstance(spec.positions, Sinusoids) else None
         self.register_buffer("sinusoids", fixed, persistent=False)
         self.type_table = placement.parameter(spec.token_types, width) if spec.token_types else None
         self.norm = (
@@ -32,14 +33,14 @@ class TokenEmbeddings(nn.Module):
         )
         self.projection = Projection(width, spec.width, True, placement) if spec.embedding_width else None
 
-    def forward(self, tokens: Tensor, token_table: Tensor, batch: Batch) -> Tensor:
+    def forward(self, tokens: Tensor, token_table: ModelWeight, batch: Batch) -> Tensor:
         position_table = (
             self.sinusoids if self.position_table is None else self.position_table[self.spec.position_offset :]
         )
         if position_table is not None:
             position_table = position_table.to(token_table.dtype)  # mixed precision casts no buffer
         types = (batch.token_types, self.type_table)
-        x = embed(tokens, token_table, batch.positions, position_table, *types, scale=self.spec.embedding_scale)
+        x = embed(tokens, operand(token_table), batch.positions, position_table, *types, self.spec.embedding_scale)
         if self.projection is not None:
             return self.projection(x, norm=None if self.norm is None else self.norm.value, overlap=batch.overlap)
         return x if self.norm is None else normalize(x, self.norm.value, overlap=batch.overlap)

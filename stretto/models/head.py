@@ -8,9 +8,9 @@ from torch import Tensor, nn
 
 from stretto.kernels.attention import Extents
 from stretto.kernels.autograd import autocast
-from stretto.kernels.linear import linear
+from stretto.kernels.linear import dequantize, linear
 from stretto.kernels.norm import Norm, normalize
-from stretto.models.parameters import Normalization, Placement, Projection
+from stretto.models.parameters import ModelWeight, Normalization, Placement, Projection, operand
 from stretto.models.spec import HeadSpec, StackSpec, Task
 from stretto.nn.loss import cross_entropy, linear_cross_entropy
 
@@ -39,7 +39,8 @@ class Head(nn.Module):
         width = body.input_width if spec.task is Task.MASKED_TOKEN else body.width
         self.dense = Projection(body.width, width, True, placement) if spec.dense_activation else None
         self.norm = Normalization(width, body.norm_eps, body.centered_norm, placement) if spec.dense_norm else None
-        self.weight = None if spec.tied or spec.task is Task.POOLING else placement.parameter(self.outputs, width)
+        matrix = placement.parameter if spec.labels else placement.vocabulary_matrix
+        self.weight = None if spec.tied or spec.task is Task.POOLING else matrix(self.outputs, width)
         self.bias = placement.parameter(self.outputs) if spec.bias else None
 
     @property
@@ -51,21 +52,23 @@ class Head(nn.Module):
         return x.index_select(0, sequences.starts + sequences.lengths - 1 if self._causal else sequences.starts)
 
     def forward(
-        self, x: Tensor, norm: Norm | None, token_table: Tensor | None, overlap: bool, may_drop: bool
+        self, x: Tensor, norm: Norm | None, token_table: ModelWeight | None, overlap: bool, may_drop: bool
     ) -> Tensor:
         """fp32 logits for rows of the last state, to which `norm` has yet to be applied."""
         x, norm = self._prepare(x, norm, overlap, may_drop)
         weight = token_table if self.spec.tied else self.weight
         if weight is None:
             return x
-        logits = linear(x, weight, self.bias, norm=norm, float_output=True, overlap=overlap)
+        logits = linear(x, operand(weight), self.bias, norm=norm, float_output=True, overlap=overlap)
         return logits if self.spec.scale == 1 else logits * self.spec.scale
 
-    def factors(self, x: Tensor, norm: Norm | None, token_table: Tensor | None) -> Factors:
+    def factors(self, x: Tensor, norm: Norm | None, token_table: ModelWeight | None) -> Factors:
         """What `forward` would multiply. Parameters are copied, so an optimizer's step leaves the product alone."""
         x, norm = self._prepare(x, norm, overlap=False, may_drop=True)
         x = x if norm is None else normalize(x, norm)
-        own = (token_table if self.spec.tied else self.weight, self.bias)
+        weight = token_table if self.spec.tied else self.weight
+        assert weight is not None
+        own = (dequantize(operand(weight)), self.bias)
         rows, *cast = autocast(x if self.spec.scale == 1 else x * self.spec.scale, *own)
         return Factors(
             rows, *(y.clone() if y is kept and y is not None else y for y, kept in zip(cast, own, strict=True))

@@ -13,12 +13,13 @@ from stretto.errors import CheckpointError
 from stretto.models import small
 from stretto.models.checkpoint import Checkpoint, Files
 from stretto.models.config import Config
-from stretto.models.devices import DeviceLike, DtypeLike, check_fits, resolve_device, resolve_dtype
+from stretto.models.devices import DeviceLike, DtypeLike, resolve_device, resolve_dtype
 from stretto.models.families import family_of
 from stretto.models.families.family import Family
 from stretto.models.head import Head
 from stretto.models.initialization import initialize
-from stretto.models.parameters import Placement
+from stretto.models.parameters import Placement, storage_of
+from stretto.models.quantization import check_model_fits, widen_noisy_head
 from stretto.models.spec import Spec, Task
 from stretto.models.transformer import Transformer
 from stretto.models.weights import StoredTensor, list_tensors, read_weights
@@ -97,25 +98,38 @@ def build(
     *,
     for_serving: bool = False,
     random_weights: bool = False,
+    quantize: str | None = None,
 ) -> Transformer:
-    """`for_serving` makes 16 bits the default on a GPU, and lets a model generate though its config names no class."""
+    """`for_serving` makes 16 bits the default on a GPU, and lets a model generate though its config names no class.
+
+    With `quantize`, "int8" or "fp8", each large matrix is quantised as it is read, and `dtype` is the activations'.
+    """
     device, values = resolve_device(device), checkpoint.config()
+    storage = None if quantize is None else storage_of(quantize, device)
     if values.get("model_type") == small.MODEL_TYPE:
         raise CheckpointError("This is a small model. Open it with stretto.load, with no task, and call it directly")
-    spec, placement = _plan(values, device, dtype, for_serving)
+    spec, placement = _plan(values, device, dtype, for_serving, storage)
     if random_weights:
         model = Transformer(spec, placement, values, checkpoint.companions())
         initialize(model, torch.Generator(device).manual_seed(0))
-        return model.eval()
-    family = family_of(Config(values))
-    stored = list_tensors(checkpoint.weight_files(), family.canonical_name)
-    spec = _settle_head(spec, family, stored)
-    model = Transformer(spec, placement, values, checkpoint.companions())
-    read_weights(model, family.weights(spec), stored, family.strays)
-    return model.eval()
+    else:
+        family = family_of(Config(values))
+        stored = list_tensors(checkpoint.weight_files(), family.canonical_name)
+        spec = _settle_head(spec, family, stored)
+        model, table = Transformer(spec, placement, values, checkpoint.companions()), family.weights(spec)
+        read_weights(model, table, stored, family.strays)
+        if widened := widen_noisy_head(model):
+            read_weights(model, [weight for weight in table if weight.ours == widened], stored, strays=".*")
+    return model.requires_grad_(storage is None).eval()
 
 
-def _plan(values: dict[str, Any], device: torch.device, dtype: DtypeLike, for_serving: bool) -> tuple[Spec, Placement]:
+def _plan(
+    values: dict[str, Any],
+    device: torch.device,
+    dtype: DtypeLike,
+    for_serving: bool,
+    storage: torch.dtype | None = None,
+) -> tuple[Spec, Placement]:
     """What a config describes and where it will go, once it is known to fit there."""
     config = Config(values)
     family = family_of(config)
@@ -123,12 +137,9 @@ def _plan(values: dict[str, Any], device: torch.device, dtype: DtypeLike, for_se
     config.require("pruned_heads", {})
     spec = family.read_spec(config, family.task_of(config, for_serving))
     dtype = resolve_dtype(dtype, spec.half_dtype if for_serving and device.type == "cuda" else torch.float32)
-    size = sum(
-        weight.nbytes
-        for weight in Transformer(spec, Placement(torch.device("meta"), dtype), values, Files()).parameters()
-    )
-    check_fits(f"The model in {dtype}", size, device, "Choose a smaller model, a 16-bit dtype or another device")
-    return spec, Placement(device, dtype)
+    placement = Placement(device, dtype, storage)
+    check_model_fits(spec, placement)
+    return spec, placement
 
 
 def _for_task(values: dict[str, Any], task: str, labels: Labels) -> dict[str, Any]:

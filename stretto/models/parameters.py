@@ -1,20 +1,87 @@
-"""Modules that hold the parameters of one op. They start uninitialised: a checkpoint or `randomize` fills them."""
+"""Modules that hold the parameters of one op. They start uninitialised: a checkpoint or `initialize` fills them."""
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
 
-from stretto.kernels.linear import linear
+from stretto.kernels.linear import Matrix, Quantized, linear, quantize
 from stretto.kernels.norm import Norm
+
+STORAGE = {"int8": torch.int8, "fp8": torch.float8_e4m3fn}
 
 
 class Placement(NamedTuple):
     device: torch.device
     dtype: torch.dtype
+    storage: torch.dtype | None = None  # of the large matrices, where they are quantised
 
     def parameter(self, *shape: int) -> nn.Parameter:
         return nn.Parameter(torch.empty(shape, device=self.device, dtype=self.dtype))
+
+    def matrix(self, rows: int, columns: int) -> "ModelWeight":
+        return self.parameter(rows, columns) if self.storage is None else QuantizedMatrix(rows, columns, self)
+
+    def vocabulary_matrix(self, tokens: int, width: int) -> "ModelWeight":
+        """int8 in a model of either kind: its error is a third of fp8's, and a head's goes straight into the logits."""
+        return self._replace(storage=self.storage and torch.int8).matrix(tokens, width)
+
+
+class QuantizedMatrix(nn.Module):
+    """Takes the place of a matrix's parameter. It cannot be trained."""
+
+    values: Tensor
+    scales: Tensor
+
+    def __init__(self, rows: int, columns: int, placement: Placement) -> None:
+        super().__init__()
+        self.shape, self.dtype = torch.Size((rows, columns)), placement.dtype
+        self.register_buffer("values", torch.empty(rows, columns, device=placement.device, dtype=placement.storage))
+        self.register_buffer("scales", torch.empty(rows, device=placement.device, dtype=torch.float32))
+
+    @property
+    def nbytes(self) -> int:
+        return self.values.nbytes + self.scales.nbytes
+
+    def store(self, first: int, rows: Tensor) -> None:
+        """Quantise whole rows into their place."""
+        place = slice(first, first + len(rows))
+        self.values[place], self.scales[place], _ = quantize(rows.to(self.values.device), self.values.dtype)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """What `to`, `half` and `cuda` call. A cast changes the dtype that this stands for, and no stored bit."""
+        like = fn(self.scales.new_empty(0, dtype=self.dtype))
+        _check_support(self.values.dtype, like.device)
+        self.dtype = like.dtype
+        return super()._apply(lambda stored: stored.to(like.device))
+
+
+ModelWeight = Tensor | QuantizedMatrix
+
+
+def operand(weight: ModelWeight) -> Matrix:
+    """A weight as the ops take it."""
+    return Quantized(weight.values, weight.scales, weight.dtype) if isinstance(weight, QuantizedMatrix) else weight
+
+
+def named_weights(model: nn.Module) -> dict[str, ModelWeight]:
+    """Its parameters, and the quantised matrices under the names of the parameters that they stand for."""
+    matrices = {name: module for name, module in model.named_modules() if isinstance(module, QuantizedMatrix)}
+    return {**dict(model.named_parameters(remove_duplicate=False)), **matrices}
+
+
+def storage_of(kind: str, device: torch.device) -> torch.dtype:
+    if not isinstance(kind, str) or kind not in STORAGE:
+        raise ValueError(f'quantize must be "int8" or "fp8", not {kind!r}')
+    _check_support(STORAGE[kind], device)
+    return STORAGE[kind]
+
+
+def _check_support(storage: torch.dtype, device: torch.device) -> None:
+    if storage.is_floating_point and device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 9):
+        card = torch.cuda.get_device_name(device)
+        raise ValueError(f'fp8 weights need compute capability 8.9 or later, which the {card} lacks. Use "int8"')
 
 
 class Normalization(nn.Module):
@@ -35,8 +102,8 @@ class Normalization(nn.Module):
 class Projection(nn.Module):
     def __init__(self, inputs: int, outputs: int, bias: bool, placement: Placement) -> None:
         super().__init__()
-        self.weight = placement.parameter(outputs, inputs)
+        self.weight = placement.matrix(outputs, inputs)
         self.bias = placement.parameter(outputs) if bias else None
 
     def forward(self, x: Tensor, **fused: Any) -> Tensor:
-        return linear(x, self.weight, self.bias, **fused)
+        return linear(x, operand(self.weight), self.bias, **fused)

@@ -13,7 +13,7 @@ from stretto.kernels.paged_attention import CacheLayer
 from stretto.models.batch import Batch
 from stretto.models.block import Block, PositionTables
 from stretto.models.embeddings import PatchEmbeddings, TokenEmbeddings
-from stretto.models.parameters import Normalization, Placement
+from stretto.models.parameters import ModelWeight, Normalization, Placement
 from stretto.models.relative import RelativeBuckets
 from stretto.models.rope import Rope
 from stretto.models.spec import StackSpec
@@ -50,7 +50,7 @@ class Stack(nn.Module):
         return None if self.norm is None else self.norm.value
 
     def states(
-        self, inputs: Tensor, token_table: Tensor | None, batch: Batch, cache: Cache | None = None
+        self, inputs: Tensor, token_table: ModelWeight | None, batch: Batch, cache: Cache | None = None
     ) -> Iterator[Tensor]:
         """The embeddings and then each layer's output, as [tokens, width]. No device value is read on the host."""
         bias = None
@@ -68,7 +68,9 @@ class Stack(nn.Module):
                 x = block(x, batch, tables, None if cache is None else cache[index])
             yield x
 
-    def forward(self, inputs: Tensor, token_table: Tensor | None, batch: Batch, cache: Cache | None = None) -> Tensor:
+    def forward(
+        self, inputs: Tensor, token_table: ModelWeight | None, batch: Batch, cache: Cache | None = None
+    ) -> Tensor:
         """The last state, before the final norm."""
         return deque(self.states(inputs, token_table, batch, cache), maxlen=1)[0]
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from typing import Any
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
@@ -16,7 +16,7 @@ from stretto.models.families import family_of
 from stretto.models.head import IGNORED_LABEL, Head
 from stretto.models.output import Layers, Output
 from stretto.models.padding import Packed
-from stretto.models.parameters import Placement
+from stretto.models.parameters import STORAGE, Placement
 from stretto.models.saving import gathered, write_checkpoint
 from stretto.models.spec import Spec, Task
 from stretto.models.stack import Cache, Stack
@@ -27,7 +27,10 @@ class Transformer(nn.Module):
         """`config` is the config.json that gave `spec`. `files` are the tokenizer and the other settings."""
         super().__init__()
         self.spec, self.config, self.files = spec, config, files
-        self.token_table = placement.parameter(spec.vocabulary, spec.body.input_width) if spec.vocabulary else None
+        self.quantization = next((kind for kind, storage in STORAGE.items() if storage == placement.storage), None)
+        self.token_table = (
+            placement.vocabulary_matrix(spec.vocabulary, spec.body.input_width) if spec.vocabulary else None
+        )
         self.encoder = Stack(spec.encoder, placement) if spec.encoder else None
         self.body = Stack(spec.body, placement)
         self.head = Head(spec.head, spec.body, spec.vocabulary, placement) if spec.head else None
@@ -45,6 +48,11 @@ class Transformer(nn.Module):
         """The stack that reads the input."""
         return self.body if self.encoder is None else self.encoder
 
+    def train(self, mode: bool = True) -> Self:
+        if mode and self.quantization:
+            raise ValueError(f"A model with {self.quantization} weights cannot be trained. Load it without quantize")
+        return super().train(mode)
+
     def freeze_body(self) -> None:
         """Leave only the head's own parameters trainable."""
         if self.head is None or next(self.head.parameters(), None) is None:
@@ -61,6 +69,10 @@ class Transformer(nn.Module):
 
         If FSDP2 has sharded the model, every rank must call this, and the first writes.
         """
+        if self.quantization:
+            raise ValueError(
+                f"A model with {self.quantization} weights cannot be saved. Quantise the original on loading"
+            )
         family, state = family_of(Config(self.config)), gathered(self)
         if state is None:
             return

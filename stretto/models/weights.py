@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from stretto.errors import CheckpointError
+from stretto.models.parameters import QuantizedMatrix, named_weights
 
 CHUNK_ELEMENTS = 1 << 21  # how much of a file is in memory at once
 _FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
@@ -43,17 +44,21 @@ class StoredTensor(NamedTuple):
     shape: list[int]
     dtype: str
 
-    def chunks(self) -> Iterator[tuple[slice, Tensor]]:
+    def chunks(self, transposed: bool = False) -> Iterator[tuple[slice, Tensor]]:
         """The file is mapped anew for each chunk: pages that stayed mapped would double the memory in use."""
-        step = max(CHUNK_ELEMENTS // max(math.prod(self.shape[1:]), 1), 1)
-        for start in range(0, self.shape[0], step):
-            rows = slice(start, min(start + step, self.shape[0]))
+        for rows in row_chunks(self.shape[::-1] if transposed else self.shape):
             with safetensors.safe_open(self.file, "pt") as file:
-                yield rows, file.get_slice(self.name)[rows]
+                stored = file.get_slice(self.name)
+                yield rows, stored[:, rows].T if transposed else stored[rows]
 
     def equals(self, other: "StoredTensor") -> bool:
         pairs = zip(self.chunks(), other.chunks(), strict=True)
         return self.shape == other.shape and all(torch.equal(ours, theirs) for (_, ours), (_, theirs) in pairs)
+
+
+def row_chunks(shape: Sequence[int]) -> Iterator[slice]:
+    step = max(CHUNK_ELEMENTS // max(math.prod(shape[1:]), 1), 1)
+    return (slice(start, min(start + step, shape[0])) for start in range(0, shape[0], step))
 
 
 def list_tensors(files: Iterable[Path], canonical_name: Callable[[str], str]) -> dict[str, StoredTensor]:
@@ -79,22 +84,26 @@ def read_weights(model: nn.Module, table: Sequence[Weight], stored: dict[str, St
         raise CheckpointError(f"The checkpoint lacks {_some(missing)}")
     if surplus := sorted(name for name in stored.keys() - wanted if not re.fullmatch(strays, name)):
         raise CheckpointError(f"The checkpoint holds {_some(surplus)}, which its config.json does not explain")
-    pairs = []
+    pairs, targets = [], named_weights(model)
     for weight in table:
         if source := weight.find(stored):
-            pairs.append((weight.view(model), source))
+            pairs.append((weight, source))
         else:
             weight.view(model).zero_()
-    for target, source in pairs:
-        if source.shape != list(target.shape):
-            raise CheckpointError(
-                f"{source.name} has shape {source.shape}, but config.json implies {list(target.shape)}"
-            )
+    for weight, source in pairs:
+        shape = list(weight.part_of(torch.empty(targets[weight.ours].shape, device="meta")).shape)
+        if source.shape != shape:
+            raise CheckpointError(f"{source.name} has shape {source.shape}, but config.json implies {shape}")
         if source.dtype not in _FLOAT_TYPES:
             raise CheckpointError(f"{source.name} has the type {source.dtype}. Stretto reads {', '.join(_FLOAT_TYPES)}")
-    for target, source in pairs:
-        for rows, chunk in source.chunks():
-            target[rows].copy_(chunk.to(target.device))
+    for weight, source in pairs:
+        if isinstance(target := targets[weight.ours], QuantizedMatrix):  # a scale needs the whole of one of our rows
+            first = (weight.rows and weight.rows.start) or 0
+            for rows, chunk in source.chunks(weight.transposed):
+                target.store(first + rows.start, chunk)
+        else:
+            for rows, chunk in source.chunks():
+                weight.view(model)[rows].copy_(chunk.to(target.device))
 
 
 def _some(names: list[str]) -> str:

@@ -1,5 +1,6 @@
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from stretto.kernels import runtime
@@ -8,8 +9,8 @@ from stretto.kernels.embedding.kernel import embedding_kernel
 BLOCK = 1024
 
 
-def _output(tokens: Tensor, token_table: Tensor, *_: Any) -> Tensor:
-    return token_table.new_empty(tokens.shape[0], token_table.shape[1])
+def _output(tokens: Tensor, token_table: Tensor, dtype: torch.dtype, *_: Any) -> Tensor:
+    return token_table.new_empty(tokens.shape[0], token_table.shape[1], dtype=dtype)
 
 
 def _lookup(indices: Tensor | None, table: Tensor | None) -> tuple[Any, ...]:
@@ -20,6 +21,8 @@ def _lookup(indices: Tensor | None, table: Tensor | None) -> tuple[Any, ...]:
 def embed(
     tokens: Tensor,
     token_table: Tensor,
+    dtype: torch.dtype,
+    token_scales: Tensor | None,
     positions: Tensor,
     position_table: Tensor | None,
     types: Tensor | None,
@@ -27,11 +30,11 @@ def embed(
     scale: float,
 ) -> Tensor:
     """Never overlapped: this launch is the full barrier that a step's overlapped kernels rely on."""
-    y = _output(tokens, token_table)
+    y = _output(tokens, token_table, dtype)
     rows, width = y.shape
     runtime.launch(
         embedding_kernel, (rows, runtime.ceil_div(width, BLOCK)),
-        *_lookup(tokens, token_table), *_lookup(positions, position_table), *_lookup(types, type_table), y, scale,
-        WIDTH=width, BLOCK=BLOCK, num_warps=4,
+        *_lookup(tokens, token_table), *_lookup(positions, position_table), *_lookup(types, type_table),
+        runtime.dense(token_scales), y, scale, WIDTH=width, BLOCK=BLOCK, num_warps=4,
     )  # fmt: skip
     return y

@@ -4,6 +4,8 @@ from stretto.kernels import backend
 from stretto.kernels.autograd import needs_gradient
 from stretto.kernels.checks import expect
 from stretto.kernels.embedding import reference
+from stretto.kernels.linear.quantized import Matrix, parts
+from stretto.kernels.operands import dtype_limit
 
 if backend.HAS_TRITON:
     from stretto.kernels.embedding import launch
@@ -11,7 +13,7 @@ if backend.HAS_TRITON:
 
 def embed(
     tokens: Tensor,
-    token_table: Tensor,
+    token_table: Matrix,
     positions: Tensor,
     position_table: Tensor | None = None,
     types: Tensor | None = None,
@@ -23,12 +25,14 @@ def embed(
     Without `types`, every token has type 0.
     """
     expect("tokens", tokens, (None,))
-    expect("token_table", token_table, (None, None))
+    values, scales = parts("token_table", token_table)
+    expect("token_table", values, (None, None))
     for name, indices, table in (("position", positions, position_table), ("type", types, type_table)):
         expect(f"{name}s", indices, tokens.shape)
-        expect(f"{name}_table", table, (None, token_table.shape[1]), token_table.dtype)
-    lookups = (tokens, token_table, positions, position_table, types, type_table)
-    limit = backend.Path.LOOKUP if needs_gradient(token_table, position_table, type_table) else None
-    if not backend.use_kernel("embedding", token_table, *lookups, limit=limit):
-        return reference.embed(*lookups, scale)
-    return launch.embed(*lookups, float(scale))
+        expect(f"{name}_table", table, (None, values.shape[1]), token_table.dtype)
+    others = (positions, position_table, types, type_table)
+    limit = backend.Path.LOOKUP if needs_gradient(values, position_table, type_table) else None
+    limit = dtype_limit(token_table.dtype) or limit
+    if not backend.use_kernel("embedding", values if scales is None else scales, values, tokens, *others, limit=limit):
+        return reference.embed(tokens, token_table, *others, scale)
+    return launch.embed(tokens, values, token_table.dtype, scales, *others, float(scale))

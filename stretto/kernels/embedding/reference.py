@@ -3,17 +3,23 @@
 import torch.nn.functional as F
 from torch import Tensor
 
+from stretto.kernels.linear.quantized import Matrix, Quantized, dequantize
+
 
 def embed(
     tokens: Tensor,
-    token_table: Tensor,
+    token_table: Matrix,
     positions: Tensor,
     position_table: Tensor | None,
     types: Tensor | None,
     type_table: Tensor | None,
     scale: float,
 ) -> Tensor:
-    x = F.embedding(tokens, token_table)
+    if isinstance(token_table, Quantized):
+        values, scales, dtype = token_table
+        x = dequantize(Quantized(values.index_select(0, tokens), scales.index_select(0, tokens), dtype))
+    else:
+        x = F.embedding(tokens, token_table)
     if scale != 1:
         x = x * scale
     if type_table is not None:

@@ -1,3 +1,4 @@
 from stretto.kernels.linear.op import linear
+from stretto.kernels.linear.quantized import Matrix, Quantized, dequantize, quantize
 
-__all__ = ["linear"]
+__all__ = ["Matrix", "Quantized", "dequantize", "linear", "quantize"]

@@ -6,6 +6,7 @@ from stretto.kernels.activation.op import activate, check_activation
 from stretto.kernels.autograd import is_autocast, needs_gradient
 from stretto.kernels.checks import expect
 from stretto.kernels.linear.product import SMALL_MATRIX, is_plain_inference, product
+from stretto.kernels.linear.quantized import Matrix, parts
 from stretto.kernels.norm.op import check_norm, normalize
 from stretto.kernels.norm.reference import Norm
 
@@ -19,7 +20,7 @@ _NO_NORM = Norm(None, None, 0.0, False)
 
 def linear(
     x: Tensor,
-    weight: Tensor,
+    weight: Matrix,
     bias: Tensor | None = None,
     *,
     norm: Norm | None = None,
@@ -38,6 +39,7 @@ def linear(
     """
     expect("x", x, (None, None))
     rows, inputs = x.shape
+    matrix, (weight, scales) = weight, parts("weight", weight)
     expect("weight", weight, (None, inputs))
     expect("bias", bias, weight.shape[:1])
     expect("residual", residual, (rows, weight.shape[0] // (2 if gated else 1)))
@@ -52,6 +54,7 @@ def linear(
     limit = None if few and not casts and not needs_gradient(*tensors) else backend.Path.CUBLAS
     if not few and activation == "gelu" and not (gated or float_output) and _fuses_gelu(x, weight, bias, *tensors[3:]):
         limit = None
+    limit = limit if scales is None else backend.Path.CUBLAS
     if backend.use_kernel("linear", *tensors, limit=limit):
         expect("weight", weight, weight.shape, x.dtype)
         if few:
@@ -63,9 +66,9 @@ def linear(
         if norm is not None:
             x = normalize(x, norm, dtype=torch.get_autocast_dtype(x.device.type) if casts else None)
         if activation is None:
-            y = product(x, weight, bias, float_output)
+            y = product(x, matrix, bias, float_output)
         else:  # this kernel's backward pass sums the bias's gradient on its way
-            y = activate(product(x, weight, None, float_output), activation, gated=gated, bias=bias)
+            y = activate(product(x, matrix, None, float_output), activation, gated=gated, bias=bias)
     return y if residual is None else y + residual
 
 

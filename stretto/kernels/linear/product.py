@@ -5,14 +5,19 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from stretto.kernels.autograd import is_autocast, needs_gradient
+from stretto.kernels.linear.quantized import Matrix, Quantized, dequantize, widened_bands
 
 BANDED_ROWS = 4
 SMALL_MATRIX = 4 << 20  # weights; on a GPU, a launch costs about as long as reading them
 
 
-def product(x: Tensor, weight: Tensor, bias: Tensor | None, float_output: bool) -> Tensor:
+def product(x: Tensor, weight: Matrix, bias: Tensor | None, float_output: bool) -> Tensor:
     """x: [rows, inputs]. With `float_output`, 16-bit inputs give fp32."""
     widen = float_output and x.dtype.itemsize == 2
+    if isinstance(weight, Quantized) and x.is_cpu and is_plain_inference(x, bias):
+        y = _add_bias(_dequantizing(x, weight), bias)
+        return y if widen else y.to(x.dtype)
+    weight = dequantize(weight)
     if not is_plain_inference(x, weight, bias):
         y = F.linear(x, weight, bias)
     elif widen and x.is_cuda:
@@ -44,6 +49,15 @@ def _banded(x: Tensor, weight: Tensor) -> Tensor:
     if whole < len(weight):
         y = torch.cat([y, weight[whole:] @ columns])
     return y.T.contiguous()
+
+
+def _dequantizing(x: Tensor, weight: Quantized) -> Tensor:
+    """Widen one band of the weights at a time, in the cache, so the whole never exists. Gives fp32 or more."""
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    y = wide.new_empty(len(x), len(weight.values))
+    for outputs, band in widened_bands(weight.values):
+        torch.mul(product(wide, band.to(wide.dtype), None, False), weight.scales[outputs], out=y[:, outputs])
+    return y
 
 
 def _add_bias(y: Tensor, bias: Tensor | None) -> Tensor:
