@@ -15,8 +15,9 @@ class Paging:
     keys: Extents  # each sequence's pages and length, this batch's tokens included
     slots: Tensor  # int32 [tokens]: where each token's key and value go
     longest: int  # the number of keys to plan for
-    decoding: int  # this many sequences come first, and have one token each
+    decoding: int  # this many sequences come first, and have `run` tokens each
     lineage: Lineage | None = None  # where some of those are beams
+    run: int = 1  # above 1 in a speculative step, where every sequence is decoding
 
 
 @dataclass(frozen=True)

@@ -98,22 +98,21 @@ class Block(nn.Module):
             scoring |= {"queries": batch.queries, "keys": batch.queries, "longest": batch.longest}
             return _probed_attention(q, k, v, batch.probe, dropout, causal=self.spec.causal, **scoring)
 
-        # The first sequences have one token each, so these slices fit both rows and sequences.
-        decoding, prefilling = slice(paging.decoding), slice(paging.decoding, None)
-        parts = []
-        if paging.decoding:
-            reading = (cache, paging.keys.select(decoding), paging.longest, rotation)
-            parts.append(
-                decode_attention(
-                    qkv[decoding], heads, *reading, lineage=paging.lineage, overlap=batch.overlap, **scoring
-                )
+        decoded, parts = paging.decoding * paging.run, []  # rows
+        if decoded:
+            reading = (cache, paging.keys.select(slice(paging.decoding)), paging.longest, rotation)
+            stepping: dict[str, Any] = {"run": paging.run, "lineage": paging.lineage, "overlap": batch.overlap}
+            parts.append(decode_attention(qkv[:decoded], heads, *reading, **stepping, **scoring))
+        if decoded < len(qkv):
+            positions, slots, prefilling = (
+                batch.positions[decoded:],
+                paging.slots[decoded:],
+                slice(paging.decoding, None),
             )
-        if paging.decoding < len(qkv):
-            positions, slots = batch.positions[prefilling], paging.slots[prefilling]
-            q, _, _ = rotate_and_store(qkv[prefilling], heads, positions, rotation, cache.keys, cache.values, slots)
+            q, _, _ = rotate_and_store(qkv[decoded:], heads, positions, rotation, cache.keys, cache.values, slots)
             queries, keys = batch.queries.select(prefilling), paging.keys.select(prefilling)
-            if paging.decoding:
-                queries = queries._replace(starts=queries.starts - paging.decoding)
+            if decoded:
+                queries = queries._replace(starts=queries.starts - decoded)
             parts.append(attention(q, cache.keys, cache.values, queries, keys, batch.longest, causal=True, **scoring))
         return parts[0] if len(parts) == 1 else torch.cat(parts)
 

@@ -28,6 +28,10 @@ class TestPagedAttention(Levels):
         "later-lead-across-a-page": dict(lengths=[700], heads=(1, 1), size=128, page_size=128, longest=512),
         "relative-bias": dict(lengths=[1, 5, 300], heads=(4, 2), rotary=False, reach=9, scale=1.0),
         "beams": dict(lengths=[300, 70, 9], beams=True, page_size=64),
+        "runs": dict(lengths=[4, 18, 0, 70], heads=(6, 2), size=8, head_norm=True, run=4),
+        "runs-split": dict(lengths=[260, 700], page_size=64, layout="sliced", run=8),
+        "runs-in-a-window": dict(lengths=[5, 73, 600], window=300, run=3),
+        "runs-past-the-window": dict(lengths=[16, 70], window=2, run=16, rotary=False, reach=1),
         "no-rows": dict(lengths=[]),
     }
     model_cases = {
@@ -38,6 +42,9 @@ class TestPagedAttention(Levels):
         "t5-beams": dict(
             lengths=[60] * 4, heads=(8, 8), size=64, rotary=False, page_size=64, reach=128, beams=True, overlap=True
         ),
+        "1b-run-8": dict(lengths=[900], heads=(32, 8), size=64, page_size=64, run=8, overlap=True),
+        "8b-run-16": dict(lengths=[3000, 16], heads=(32, 8), size=128, page_size=64, run=16, overlap=True),
+        "8b-run-4": dict(lengths=range(4, 2052, 256), heads=(32, 8), size=128, page_size=64, run=4, overlap=True),
         "size-256": dict(lengths=[500], heads=(8, 1), size=256, page_size=64),
     }
 
@@ -55,7 +62,8 @@ class TestPagedAttention(Levels):
         beams=False,
         **options,
     ):
-        keys, values, extents = paged(make, list(lengths), heads[1], size, page_size, unwritten=0 if beams else 1)
+        run = options.get("run", 1)
+        keys, values, extents = paged(make, list(lengths), heads[1], size, page_size, unwritten=0 if beams else run)
         longest = max(lengths, default=1)
         if reach:
             options["relative_bias"] = make(heads[0], 2 * reach + 1)
@@ -65,7 +73,7 @@ class TestPagedAttention(Levels):
                 starts, make.ints([at for n in lengths for at in random.Random(0).sample(range(n), n)])
             )
         return {
-            "qkv": make(len(lengths), heads[0] + 2 * heads[1], size, layout=layout),
+            "qkv": make(len(lengths) * run, heads[0] + 2 * heads[1], size, layout=layout),
             "heads": heads[0],
             "cache": CacheLayer(keys, values, arrival_counters(make.device)),
             "extents": extents,
@@ -76,7 +84,13 @@ class TestPagedAttention(Levels):
     def call(self, cache, **inputs):
         return decode_attention(cache=cache, **inputs), *written(cache[:2])
 
-    def definition(
+    def definition(self, qkv, cache, extents, run=1, **rest):
+        """A run is its tokens, one step each."""
+        steps = [extents._replace(lengths=(extents.lengths - later).clamp(min=0)) for later in reversed(range(run))]
+        outs = [self.step(qkv[token::run], cache=cache, extents=own, **rest) for token, own in enumerate(steps)]
+        return torch.stack(outs, 1).flatten(0, 1), *written(cache[:2])
+
+    def step(
         self, qkv, heads, cache, extents, longest, rotation, window=None, scale=None, relative_bias=None, lineage=None
     ):
         q, k, v = define_rotation(qkv, heads, (extents.lengths - 1).clamp(min=0), rotation)
@@ -97,7 +111,7 @@ class TestPagedAttention(Levels):
             if relative_bias is not None:
                 scores += relative_bias[:, (torch.arange(1 - len(seen), 1) + relative_bias.shape[1] // 2).clamp(min=0)]
             out[row] = torch.einsum("hk,khd->hd", scores.softmax(1), values)
-        return out, *written(cache[:2])
+        return out
 
 
 def test_counters_are_reset_by_each_call(device):

@@ -9,6 +9,7 @@ from stretto.kernels.overlap import start_next_kernel, wait_for_inputs
 from stretto.kernels.rotary.kernel import load_angles, load_rotated
 
 LOG2_E = tl.constexpr(runtime.LOG2_E)
+LEAST_TILE = tl.constexpr(16)  # of the tensor cores
 
 
 @triton.jit
@@ -42,15 +43,28 @@ def load_bias(NO_DISTANCE, distance, live, REACH: tl.constexpr):
 
 
 @triton.jit
-def merge_splits(PARTS, LSE, splits, GROUP: tl.constexpr, MEMBERS: tl.constexpr, BLOCK: tl.constexpr):
-    """Average PARTS: [splits, GROUP, BLOCK] by the weights exp2(LSE), always in one order, so repeats are bit-equal."""
+def attend_keys(
+    q, k, v, live, distance, state, NO_DISTANCE, in_queries, scale, window,
+    RUN: tl.constexpr, REACH: tl.constexpr, PRECISION: tl.constexpr,
+):  # fmt: skip
+    """Fold in keys that lie at `distance` from each query. `live` has applied only the window of a run's first."""
+    if RUN > 1 and window is not None:
+        live &= distance > -window
+    bias = None if REACH is None else load_bias(NO_DISTANCE, distance, in_queries, REACH)
+    acc, top, total = state
+    return attend_tile(q, k, v, live, acc, top, total, scale, PRECISION, bias)
+
+
+@triton.jit
+def merge_splits(PARTS, LSE, splits, QUERIES: tl.constexpr, MEMBERS: tl.constexpr, BLOCK: tl.constexpr):
+    """Average PARTS: [splits, QUERIES, BLOCK] by the weights exp2(LSE), always in one order: repeats are bit-equal."""
     AT_ONCE: tl.constexpr = max(min(4096 // (MEMBERS * BLOCK), 16), 1)
     member, lane = tl.arange(0, MEMBERS)[None, :], tl.arange(0, BLOCK)[None, None, :]
     acc = tl.zeros((MEMBERS, BLOCK), tl.float32)
     top, total = tl.full((MEMBERS,), LOWEST, tl.float32), tl.zeros((MEMBERS,), tl.float32)
     for first in range(0, splits, AT_ONCE):
         split = first + tl.arange(0, AT_ONCE)[:, None]
-        at, live = split * GROUP + member, (split < splits) & (member < GROUP)
+        at, live = split * QUERIES + member, (split < splits) & (member < QUERIES)
         lse = tl.load(LSE + at, live, LOWEST, cache_modifier=".cg")  # written by other multiprocessors: skip L1
         parts = tl.load(PARTS + at[:, :, None] * BLOCK + lane, live[:, :, None], 0.0, cache_modifier=".cg")
         new_top = tl.maximum(top, tl.max(lse, 0))
@@ -60,26 +74,32 @@ def merge_splits(PARTS, LSE, splits, GROUP: tl.constexpr, MEMBERS: tl.constexpr,
     return acc / total[:, None]
 
 
+@triton.jit
+def output_offsets(row, kv_head, member, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, RUN: tl.constexpr):
+    """Where a program's queries lie among the [tokens, heads] of the output."""
+    return ((row * RUN + member // GROUP) * KV_HEADS + kv_head) * GROUP + member % GROUP
+
+
 @triton.jit(do_not_specialize=["STARTS", "LENGTHS", "PAGES", "LINEAGES"])
 def decode_kernel(
     QKV, KEYS, VALUES, STARTS, LENGTHS, PAGES, LINEAGES, PLACES, TABLE, QUERY_GAIN, KEY_GAIN, RELATIVE_BIAS,
     OUT, PARTS, LSE, ARRIVALS, row_stride, head_stride, size_stride, scale, eps, window,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr, PRECISION: tl.constexpr,
-    MEMBERS: tl.constexpr, BLOCK: tl.constexpr, TILE: tl.constexpr, LEAD: tl.constexpr, MIN_SPAN: tl.constexpr,
-    REACH: tl.constexpr, OVERLAP: tl.constexpr,
+    RUN: tl.constexpr, MEMBERS: tl.constexpr, BLOCK: tl.constexpr, TILE: tl.constexpr, LEAD: tl.constexpr,
+    MIN_SPAN: tl.constexpr, REACH: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    """A program takes the GROUP query heads of one key head, against one span of the row's earlier keys.
+    """A program takes one key head's GROUP query heads, for a sequence's RUN new tokens, against a span of earlier keys.
 
-    The spans follow the row's length, so one captured launch suits every length. The first LEAD keys of a span load
-    before the wait. The new token never passes through the cache: it seeds the first span's softmax.
+    The spans follow the sequence's length, so one captured launch suits every length. The first LEAD keys of a span
+    load before the wait. New tokens never pass through the cache: they seed the first span's softmax.
     """
     start_next_kernel(OVERLAP)
     unit, split = tl.program_id(0).to(tl.int64), tl.program_id(1)
     row, kv_head = unit // KV_HEADS, unit % KV_HEADS
     length, lineage = tl.load(LENGTHS + row), 0 if PLACES is None else tl.load(LINEAGES + row)
     PAGES += tl.load(STARTS + row)
-    position = tl.maximum(length - 1, 0)
-    oldest = 0 if window is None else tl.maximum(length - window, 0)
+    position = tl.maximum(length - RUN, 0)  # of the first new token
+    oldest = 0 if window is None else tl.maximum(position + 1 - window, 0)
     begin = oldest // TILE * TILE
     span = tl.maximum(tl.cdiv(position - begin, tl.num_programs(1) * TILE) * TILE, MIN_SPAN)
     splits = tl.maximum(tl.cdiv(position - begin, span), 1)
@@ -96,56 +116,75 @@ def decode_kernel(
         lead_k, lead_v, in_lead = load_tile(
             KEYS, VALUES, PAGES, PLACES, lineage, first, oldest, end, in_size, KV_HEADS, SIZE, PAGE, LEAD, False
         )
-    cos, sin = load_angles(TABLE, position, lane, SIZE)
+    QUERIES: tl.constexpr = RUN * GROUP
+    member = tl.arange(0, max(MEMBERS, LEAST_TILE))[:, None]
+    head, in_queries = kv_head * GROUP + member % GROUP, member < QUERIES
+    # Which of the new tokens each query, and each new key, belongs to. Spare rows repeat the last.
+    q_token = 0 if RUN == 1 else tl.minimum(member // GROUP, RUN - 1)
+    k_token = 0 if RUN == 1 else tl.minimum(tl.arange(0, LEAST_TILE), RUN - 1)[:, None]
+    q_cos, q_sin = load_angles(TABLE, position + q_token, lane, SIZE)
+    k_cos, k_sin = load_angles(TABLE, position + k_token, lane, SIZE)
     stores = (split == 0) & (length > 0)
-    slot = find_keys(PAGES, PLACES, lineage, position, stores, KV_HEADS, SIZE, PAGE)
+    slot = find_keys(PAGES, PLACES, lineage, position + k_token, stores, KV_HEADS, SIZE, PAGE)
     wait_for_inputs(OVERLAP)
 
     ROTATE: tl.constexpr = TABLE is not None
-    QUERIES: tl.constexpr = max(MEMBERS, 16)  # the tensor cores' least tile
-    member = tl.arange(0, QUERIES)[:, None]
-    q_at = QKV + row * row_stride + (kv_head * GROUP + member) * head_stride
-    k_at = QKV + row * row_stride + (KV_HEADS * GROUP + kv_head) * head_stride
+    q_at = QKV + (row * RUN + q_token) * row_stride + head * head_stride
+    k_at = QKV + (row * RUN + k_token) * row_stride + (KV_HEADS * GROUP + kv_head) * head_stride
     # q comes last: its move to the tensor cores' layout has a barrier, which later loads would queue behind.
     v = tl.load(k_at + tl.full((), KV_HEADS, tl.int64) * head_stride + lane * size_stride, in_size, 0.0)
-    k = load_rotated(k_at, size_stride, lane, in_size, KEY_GAIN, eps, cos, sin, SIZE, ROTATE)
-    q = load_rotated(q_at, size_stride, lane, (member < GROUP) & in_size, QUERY_GAIN, eps, cos, sin, SIZE, ROTATE)
+    k = load_rotated(k_at, size_stride, lane, in_size, KEY_GAIN, eps, k_cos, k_sin, SIZE, ROTATE)
+    q = load_rotated(q_at, size_stride, lane, in_queries & in_size, QUERY_GAIN, eps, q_cos, q_sin, SIZE, ROTATE)
     tl.store(KEYS + slot, k, stores & in_size)
     tl.store(VALUES + slot, v, stores & in_size)
 
-    top = tl.sum(q.to(tl.float32) * k.to(tl.float32), 1) * scale
-    BIASED: tl.constexpr = RELATIVE_BIAS is not None
-    if BIASED:
-        RELATIVE_BIAS += (kv_head * GROUP + member) * (2 * REACH + 1) + REACH
-        top += tl.sum(load_bias(RELATIVE_BIAS, 0, member < GROUP, REACH), 1)
-    top = tl.where(split == 0, top, LOWEST)
-    total = tl.where(split == 0, tl.exp2(top - top), 0.0)  # 1, or NaN if the score is
-    acc = total[:, None] * v.to(tl.float32)
+    if REACH is not None:
+        RELATIVE_BIAS += head * (2 * REACH + 1) + REACH
+    if RUN == 1:
+        top = tl.sum(q.to(tl.float32) * k.to(tl.float32), 1) * scale
+        if REACH is not None:
+            top += tl.sum(load_bias(RELATIVE_BIAS, 0, in_queries, REACH), 1)
+        top = tl.where(split == 0, top, LOWEST)
+        total = tl.where(split == 0, tl.exp2(top - top), 0.0)  # 1, or NaN if the score is
+        state = total[:, None] * v.to(tl.float32), top, total
+    else:
+        total = tl.zeros((q.shape[0],), tl.float32)
+        state = tl.zeros(q.shape, tl.float32), total + LOWEST, total
+        ahead = tl.arange(0, LEAST_TILE)[None, :] - q_token
+        causal = ahead <= tl.where(split == 0, 0, -RUN)
+        state = attend_keys(
+            q, k, v, causal, ahead, state, RELATIVE_BIAS, in_queries, scale, window, RUN, REACH, PRECISION
+        )
     if LEAD > 0:
-        lead_distance = first - position + tl.arange(0, LEAD)[None, :]
-        lead_bias = load_bias(RELATIVE_BIAS, lead_distance, member < GROUP, REACH) if BIASED else None
-        acc, top, total = attend_tile(q, lead_k, lead_v, in_lead, acc, top, total, scale, PRECISION, lead_bias)
+        lead_distance = first + tl.arange(0, LEAD)[None, :] - (position + q_token)
+        state = attend_keys(
+            q, lead_k, lead_v, in_lead, lead_distance, state, RELATIVE_BIAS, in_queries, scale, window,
+            RUN, REACH, PRECISION,
+        )  # fmt: skip
     for start in range(first + LEAD, end, TILE):
         tile_k, tile_v, in_tile = load_tile(
             KEYS, VALUES, PAGES, PLACES, lineage, start, oldest, end, in_size, KV_HEADS, SIZE, PAGE, TILE, True
         )
-        distance = start - position + tl.arange(0, TILE)[None, :]
-        bias = load_bias(RELATIVE_BIAS, distance, member < GROUP, REACH) if BIASED else None
-        acc, top, total = attend_tile(q, tile_k, tile_v, in_tile, acc, top, total, scale, PRECISION, bias)
+        distance = start + tl.arange(0, TILE)[None, :] - (position + q_token)
+        state = attend_keys(
+            q, tile_k, tile_v, in_tile, distance, state, RELATIVE_BIAS, in_queries, scale, window, RUN, REACH, PRECISION
+        )
+    acc, top, total = state
     out = tl.where(length > 0, acc / total[:, None], 0.0)
 
-    OUT += unit * GROUP * SIZE + lane
+    OUT += lane
     if splits == 1:
-        tl.store(OUT + member * SIZE, out, (member < GROUP) & in_size)
+        tl.store(OUT + output_offsets(row, kv_head, member, KV_HEADS, GROUP, RUN) * SIZE, out, in_queries & in_size)
     elif PARTS is not None:
-        PARTS += unit * tl.num_programs(1) * GROUP * BLOCK
-        LSE += unit * tl.num_programs(1) * GROUP
-        tl.store(PARTS + (split * GROUP + member) * BLOCK + lane, out, member < GROUP)
-        tl.store(LSE + split * GROUP + member, (top + tl.log2(total))[:, None], member < GROUP)
+        PARTS += unit * tl.num_programs(1) * QUERIES * BLOCK
+        LSE += unit * tl.num_programs(1) * QUERIES
+        tl.store(PARTS + (split * QUERIES + member) * BLOCK + lane, out, in_queries)
+        tl.store(LSE + split * QUERIES + member, (top + tl.log2(total))[:, None], in_queries)
         # The last program to arrive merges. None waits for another, so the grid need not be co-resident.
         tl.debug_barrier()
         if tl.atomic_add(ARRIVALS + unit, 1, sem="acq_rel") == splits - 1:
             tl.store(ARRIVALS + unit, 0)
             merged = tl.arange(0, MEMBERS)[:, None]
-            whole = merge_splits(PARTS, LSE, splits, GROUP, MEMBERS, BLOCK)
-            tl.store(OUT + merged * SIZE, whole, (merged < GROUP) & in_size)
+            whole = merge_splits(PARTS, LSE, splits, QUERIES, MEMBERS, BLOCK)
+            at = output_offsets(row, kv_head, merged, KV_HEADS, GROUP, RUN)
+            tl.store(OUT + at * SIZE, whole, (merged < QUERIES) & in_size)
