@@ -21,6 +21,7 @@ from stretto.engine.limits import Limits
 from stretto.engine.options import check_number
 from stretto.engine.prompts import Prompt, require_tokenizer, split_inputs
 from stretto.engine.sizing import choose_limits, encoding_tokens
+from stretto.engine.speculation.drafts import plan_guessing
 from stretto.engine.text import find_tokenizer
 from stretto.errors import GenerationError
 from stretto.models.checkpoint import Checkpoint
@@ -28,6 +29,8 @@ from stretto.models.devices import DeviceLike, DtypeLike, resolve_device, resolv
 from stretto.models.loading import build
 from stretto.models.spec import Spec, Task
 from stretto.models.transformer import Transformer
+
+ModelLike = str | os.PathLike[str] | Transformer
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,8 @@ class Stats:
     preemptions: int = 0
     reused_tokens: int = 0  # prompt tokens that were found in the cache
     failed_steps: int = 0  # since the last one that succeeded
+    draft_tokens: int = 0  # guesses that were checked
+    accepted_draft_tokens: int = 0
 
 
 class Engine:
@@ -47,10 +52,11 @@ class Engine:
     @torch.inference_mode(False)  # the engine's buffers are written in and out of inference mode
     def __init__(
         self,
-        model: str | os.PathLike[str] | Transformer,
+        model: ModelLike,
         device: DeviceLike = None,
         dtype: DtypeLike = None,
         *,
+        speculate: ModelLike | None = None,
         max_context: int | None = None,
         max_batch_size: int | None = None,
         max_step_tokens: int | None = None,
@@ -59,23 +65,21 @@ class Engine:
         cuda_graphs: bool = True,
         random_weights: bool = False,
     ) -> None:
-        if isinstance(model, Transformer) and not random_weights:
-            served = _placed(model, device, dtype)
-        elif isinstance(model, str | os.PathLike):
-            served = build(Checkpoint.open(model), device, dtype, for_serving=True, random_weights=random_weights)
-        else:
-            wanted = "a hub name or a folder" if random_weights else "a hub name, a folder or a model from stretto.load"
-            raise TypeError(f"Engine takes {wanted}, not {type(model).__name__}")
+        served = _open("Engine takes", model, device, dtype, random_weights)
         if max_context is not None:
             check_number("max_context", max_context, int, 2, served.reader.spec.context)
         self.device, self.dtype, self.tasks = served.device, served.dtype, _tasks(served.spec)
         self.tokenizer = find_tokenizer(served.files)
         batch_tokens = encoding_tokens(self.device, max_step_tokens)
         self._encoder: Encoder | None = Encoder(served, self.tokenizer, batch_tokens, max_context, cuda_graphs)
-        self._generator = None
+        self._generator = guessing = draft = None
+        if speculate is not None:
+            if speculate != "ngram":
+                draft = _open('speculate takes "ngram" or', speculate, self.device, dtype, random_weights)
+            guessing = plan_guessing(served, self.tokenizer, draft)
         if "generate" in self.tasks:
-            limits = choose_limits(served, max_context, max_batch_size, max_step_tokens, cache_tokens, page_size)
-            self._generator = Generator(served, self.tokenizer, limits, cuda_graphs, borrowed=served is model)
+            limits = choose_limits(served, draft, max_context, max_batch_size, max_step_tokens, cache_tokens, page_size)
+            self._generator = Generator(served, self.tokenizer, limits, cuda_graphs, served is model, guessing)
 
     @property
     def model(self) -> Transformer:
@@ -216,7 +220,8 @@ class Engine:
         loop, scheduler = self._generator.loop, self._generator.loop.scheduler
         running, pool = len(scheduler.running), scheduler.pool
         counts = (scheduler.preemptions, scheduler.reused_tokens, loop.failed_steps)
-        return Stats(running, loop.unfinished - running, pool.free, pool.size, *counts)
+        guesses = (loop.pacer.guessed, loop.pacer.accepted) if loop.pacer else ()
+        return Stats(running, loop.unfinished - running, pool.free, pool.size, *counts, *guesses)
 
     def close(self) -> None:
         """Fail the unfinished requests, and give back the cache, the graphs and the engine's own weights."""
@@ -264,7 +269,12 @@ def _tasks(spec: Spec) -> tuple[str, ...]:
     return ("embed",)
 
 
-def _placed(model: Transformer, device: DeviceLike, dtype: DtypeLike) -> Transformer:
-    """The caller's model itself or, where another device or dtype is asked for, a copy."""
+def _open(who: str, model: ModelLike, device: DeviceLike, dtype: DtypeLike, random_weights: bool) -> Transformer:
+    """A checkpoint's model, or the caller's own, which is copied only where it is not as asked for."""
+    if isinstance(model, str | os.PathLike):
+        return build(Checkpoint.open(model), device, dtype, for_serving=True, random_weights=random_weights)
+    if random_weights or not isinstance(model, Transformer):
+        wanted = "a hub name or a folder" if random_weights else "a hub name, a folder or a model from stretto.load"
+        raise TypeError(f"{who} {wanted}, not {type(model).__name__}")
     target = (model.device if device is None else resolve_device(device), resolve_dtype(dtype, model.dtype))
     return model if target == (model.device, model.dtype) else copy.deepcopy(model).to(*target)

@@ -1,7 +1,7 @@
 """What a caller holds: a generation under way, and its result."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
 from stretto.engine.loop import Loop
@@ -21,6 +21,7 @@ class Completion:
     eos_logprob: float | None = None  # of a closing end-of-sequence token, where logprobs were asked for
     prompt_logprobs: list[float] | None = None  # one for each token of the prompt but the first
     prompt_top_logprobs: list[dict[int, float]] | None = None
+    accepted_draft_tokens: int = field(default=0, compare=False)  # those of token_ids that speculation guessed
 
 
 class Update(NamedTuple):
@@ -117,6 +118,7 @@ class Generation(Iterator[str]):
             eos_logprob=closing[0].logprob if closing else None,
             prompt_logprobs=[sample.logprob for sample in request.prompt_samples] if scored else None,
             prompt_top_logprobs=[sample.top_logprobs for sample in request.prompt_samples] if scored else None,
+            accepted_draft_tokens=output.accepted_draft_tokens,
         )
 
     def close(self) -> None:

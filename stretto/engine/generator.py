@@ -13,13 +13,20 @@ from stretto.engine.options import Options, check_number, read_generation_config
 from stretto.engine.prompts import PromptEncoder, require_tokenizer
 from stretto.engine.requests import Output, Request, seed_of
 from stretto.engine.runner import Runner
+from stretto.engine.speculation.drafts import Guessing
 from stretto.engine.text import TextStream, Tokenizer
 from stretto.models.transformer import Transformer
 
 
 class Generator:
     def __init__(
-        self, model: Transformer, tokenizer: Tokenizer | None, limits: Limits, use_graphs: bool, borrowed: bool
+        self,
+        model: Transformer,
+        tokenizer: Tokenizer | None,
+        limits: Limits,
+        use_graphs: bool,
+        borrowed: bool,
+        guessing: Guessing | None,
     ) -> None:
         self.limits, self._tokenizer, self._vocabulary = limits, tokenizer, model.spec.vocabulary
         self._defaults, self._eos_tokens = read_generation_config(model.files, model.config)
@@ -31,7 +38,7 @@ class Generator:
         self.prompts = PromptEncoder(
             model.files, tokenizer, self._vocabulary, limits.context, model.encoder is not None
         )
-        self.loop = Loop(Runner(model, limits, self._eos_tokens, use_graphs), borrowed_weights=borrowed)
+        self.loop = Loop(Runner(model, limits, self._eos_tokens, use_graphs, guessing), borrowed_weights=borrowed)
 
     def resolve(self, given: Mapping[str, Any]) -> Options:
         options = resolve_options(self._defaults, given, self._vocabulary)

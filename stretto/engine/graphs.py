@@ -18,13 +18,12 @@ _capture_lock = threading.Lock()  # engines share a capture stream
 
 
 class Graphs:
-    def __init__(self, model: Transformer, wanted: bool) -> None:
-        self._model, self._device = model, model.device
+    def __init__(self, model: Transformer, wanted: bool, draft: Transformer | None = None) -> None:
+        self._models, self._device = [model, draft] if draft else [model], model.device
         self.on_kernels = backend.path_for(self._device, model.dtype) is backend.Path.TRITON
         # The references read lengths on the host, so only work made of our kernels can be captured.
-        self.enabled = (
-            wanted and self._device.type == "cuda" and self.on_kernels and not head_limit(model.spec.body.head_size)
-        )
+        narrow_heads = not any(head_limit(each.spec.body.head_size) for each in self._models)
+        self.enabled = wanted and self._device.type == "cuda" and self.on_kernels and narrow_heads
         self.replays: dict[Hashable, Callable[[], Tensor]] = {}
         self._pool: Any = None
         self._weights: list[Tensor] = []  # held, so that a graph never outlives the memory that it reads
@@ -56,12 +55,8 @@ class Graphs:
         # Walking the modules takes as long as a small model's step, so it is done only if an entry has changed.
         entries = [*itertools.chain.from_iterable(map(dict.values, self._tables))]
         if len(entries) != len(self._entries) or not all(map(operator.is_, entries, self._entries)) or not entries:
-            self._tables = [
-                x
-                for module in self._model.modules()
-                for x in (module._parameters, module._buffers, module._modules)
-                if x
-            ]
+            modules = [module for model in self._models for module in model.modules()]
+            self._tables = [x for each in modules for x in (each._parameters, each._buffers, each._modules) if x]
             self._entries = [*itertools.chain.from_iterable(map(dict.values, self._tables))]
             self._tensors = [entry for entry in self._entries if isinstance(entry, Tensor)]
         weights = self._tensors

@@ -13,6 +13,9 @@ from torch import Tensor
 from stretto.engine.limits import Limits
 from stretto.engine.sampler import FILLER, Sampler
 from stretto.engine.scheduler import Chunk
+from stretto.kernels.attention import Extents
+from stretto.kernels.paged_attention import Lineage
+from stretto.models.batch import Batch, Paging, Source
 
 T = TypeVar("T")
 
@@ -27,6 +30,7 @@ class Shape(NamedTuple):
     longest_chunk: int
     longest_context: int
     histories: bool = False  # whether any row is a beam or bans n-grams
+    run: int = 1  # the rows that each sequence becomes on the device: its one token, and then guesses
 
 
 class Fields(NamedTuple, Generic[T]):
@@ -47,6 +51,20 @@ class Fields(NamedTuple, Generic[T]):
     pages: T  # every request's page lists. They come last, because their length is not part of the shape
 
 
+def decoding_first(chunks: Sequence[Chunk]) -> list[Chunk]:
+    return sorted(chunks, key=lambda chunk: chunk.end - chunk.start > 1)
+
+
+def exact_shape(chunks: Sequence[Chunk]) -> Shape:
+    counts, context = [chunk.end - chunk.start for chunk in chunks], max(chunk.end for chunk in chunks)
+    samples, histories = sum(chunk.samples for chunk in chunks), any(x.request.options.needs_history for x in chunks)
+    return Shape(sum(counts), len(chunks), counts.count(1), samples, max(counts), context, histories)
+
+
+def decoding_shape(rows: int, context: int, histories: bool = False, run: int = 1) -> Shape:
+    return Shape(rows, rows, rows, rows, 1, context, histories, run)
+
+
 def buffer_size(limits: Limits) -> int:
     """Words that the largest step needs."""
     tokens, sequences = limits.step_tokens + limits.batch_size, limits.batch_size
@@ -57,6 +75,19 @@ def view(words: Tensor, shape: Shape) -> Fields[Tensor]:
     sizes = _sizes(shape)
     fields = Fields(*words.split([*sizes, len(words) - sum(sizes)]))
     return fields._replace(settings=fields.settings.view(shape.samples, len(FILLER)))
+
+
+def batch_of(
+    fields: Fields[Tensor],
+    shape: Shape,
+    lineage: Lineage | None = None,
+    source: Source | None = None,
+    overlap: bool = False,
+) -> Batch:
+    keys = Extents(fields.page_starts, fields.key_lengths, fields.pages)
+    paging = Paging(keys, fields.slots, shape.longest_context, shape.decoding, lineage, shape.run)
+    queries = Extents(fields.query_starts, fields.query_lengths)
+    return Batch(fields.positions, queries, shape.longest_chunk, paging, source, overlap=overlap)
 
 
 def slots_of(pages: Sequence[int], start: int, end: int, page_size: int) -> list[int]:

@@ -5,12 +5,17 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 
+import numpy as np
+from numpy.typing import NDArray
+
 from stretto.engine.beams import BeamSearch
 from stretto.engine.requests import Request
 from stretto.engine.runner import Runner, Step
 from stretto.engine.scheduler import Chunk, Scheduler
+from stretto.engine.speculation.pacing import Pacer
 from stretto.errors import GenerationError, not_finite
 from stretto.kernels.sampling import FAILED, BeamResult, Result
+from stretto.kernels.speculation import REJECTED
 
 
 class Loop:
@@ -19,6 +24,8 @@ class Loop:
         self._runner: Runner | None = runner
         self._borrowed_weights = borrowed_weights
         self.scheduler = Scheduler(runner.limits)
+        guessing = runner.guessing
+        self.pacer = guessing and Pacer(guessing.runs, guessing.costs, min(guessing.context, runner.limits.context))
         # On a GPU the next step is launched before this one's tokens are read, so the device never waits for the host.
         self.lag = 1 if runner.device.type == "cuda" else 0
         self._launched: deque[Step] = deque()
@@ -126,15 +133,17 @@ class Loop:
         self._apply_cancellations()
         if self.scheduler.running and all(request.grammar for request in self.scheduler.running):
             self._await_masks(runner)
-        if chunks := self.scheduler.schedule():
-            self._launched.append(runner.launch(chunks))
+        run = self.pacer.choose(self.scheduler) if self.pacer else 1
+        if run == 1 and self._launched and self._launched[-1].run > 1:
+            self._read_all(runner)  # an ordinary step needs lengths that only the device knows
+        if chunks := self.scheduler.schedule(run):
+            self._launched.append(runner.launch(chunks, run))
         if len(self._launched) > (self.lag if chunks else 0):
             self._read(self._launched.popleft(), runner)
 
     def _await_masks(self, runner: Runner) -> None:
         """Where every request needs its last token first, running ahead would only split them over several steps."""
-        while self._launched:
-            self._read(self._launched.popleft(), runner)
+        self._read_all(runner)
         for request in self.scheduler.running:
             if request.grammar is not None:
                 request.grammar.mask.result()
@@ -155,6 +164,10 @@ class Loop:
                 request.finish("cancelled")
                 self._drop(request)
 
+    def _read_all(self, runner: Runner) -> None:
+        while self._launched:
+            self._read(self._launched.popleft(), runner)
+
     def _read(self, step: Step, runner: Runner) -> None:
         results, self.failed_steps = step.results(), 0
         for chunk, top_logprobs, scores in step.prompt_scores:
@@ -162,23 +175,36 @@ class Loop:
                 chunk.request.prompt_samples += [Result.unpack(words, top_logprobs) for words in scores.numpy()]
                 if (scores[:, 0] == FAILED).any():
                     self._fail_on_logits(chunk, runner)
-        for row, (chunk, token) in enumerate(zip(step.sampled, results[:, 0].tolist(), strict=True)):
+        for row, (chunk, token) in enumerate(zip(step.sampled, results[:: step.run, 0].tolist(), strict=True)):
             request, progress = chunk.request, chunk.progress
             if not chunk.samples or chunk.beam or self.scheduler.running.get(request) is not progress:
                 continue  # no token, a row that its first beam speaks for, or a request that has since left
-            if token == FAILED:
+            if step.run > 1:
+                self._read_run(chunk, results[row * step.run : (row + 1) * step.run], len(step.sampled), runner)
+            elif token == FAILED:
                 self._fail_on_logits(chunk, runner)
             elif request.rows > 1:
                 progress.search = progress.search or BeamSearch(request.rows)
                 progress.search.accept(
                     request, [BeamResult.unpack(words) for words in results[row : row + request.rows]]
                 )
-            elif (count := request.options.logprobs) is None:
-                request.accept(token)
             else:
-                request.accept(token, Result.unpack(results[row], min(count, runner.model.spec.vocabulary)))
+                request.accept(token, _sample(request, results[row], runner))
             if request.done:
                 self._drop(request)
+
+    def _read_run(self, chunk: Chunk, results: NDArray[np.int32], sequences: int, runner: Runner) -> None:
+        """Take a sequence's tokens in turn, as so many ordinary steps would have, until one ends it."""
+        request, tokens = chunk.request, [token for token in results[:, 0].tolist() if token != REJECTED]
+        assert self.pacer is not None
+        self.pacer.observe(request, sequences, len(results), right=len(tokens) - 1)
+        chunk.progress.settle(len(results) - 1, right=len(tokens) - 1)
+        for row, token in enumerate(tokens):
+            if token == FAILED:  # a wrong guess's NaN reaches the rows before it, so only an ordinary step can tell
+                request.speculates = False
+                self.scheduler.preempt(request)
+            elif not request.done:
+                request.accept(token, _sample(request, results[row], runner), guessed=row < len(tokens) - 1)
 
     def _fail_on_logits(self, chunk: Chunk, runner: Runner) -> None:
         self._fail([chunk.request], not_finite(chunk.end, runner.model.dtype))
@@ -195,3 +221,8 @@ class Loop:
     def _drop(self, request: Request) -> None:
         self._unfinished.pop(request, None)
         self.scheduler.remove(request)
+
+
+def _sample(request: Request, result: NDArray[np.int32], runner: Runner) -> Result | None:
+    count = request.options.logprobs
+    return None if count is None else Result.unpack(result, min(count, runner.model.spec.vocabulary))

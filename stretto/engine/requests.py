@@ -31,6 +31,17 @@ class Progress:
     computed: int  # those of them whose keys and values will then be in the cache
     published: int  # leading pages that have been offered for reuse
     search: "BeamSearch | None" = None
+    decoding: bool = False  # whether its last token was drawn in its seat
+    unsure: int = 0  # guesses in flight. Each right one will add to `length` and `computed`
+    transcribed: int = 0  # what `length` was when the last speculative step ended
+
+    def settle(self, guesses: int, right: int) -> None:
+        self.unsure -= guesses
+        self.length, self.computed, self.transcribed = (
+            self.length + right,
+            self.computed + right,
+            self.transcribed + right,
+        )
 
 
 @dataclass(eq=False)
@@ -41,6 +52,7 @@ class Output:
     token_ids: list[int] = field(default_factory=list)
     samples: list["Result"] = field(default_factory=list)  # where logprobs were asked for; with a closing EOS's
     score: float | None = None
+    accepted_draft_tokens: int = 0
     finish_reason: FinishReason | None = None
 
     def push(self, token: int) -> bool:
@@ -66,6 +78,7 @@ class Request:
     grammar: Grammar | None = None
 
     prompt_length: int = field(init=False)
+    speculates: bool = field(init=False)  # whether its tokens may be guessed
     page_keys: list[bytes] = field(default_factory=list)
     prompt_samples: list["Result"] = field(default_factory=list)  # for its second token and those after it
     listener: Callable[[bool], None] | None = None  # told of each token, and with True of the end
@@ -73,7 +86,9 @@ class Request:
     done: bool = False  # set last: another thread reads the outputs as soon as it sees this
 
     def __post_init__(self) -> None:
-        self.prompt_length = len(self.tokens)
+        self.prompt_length, options = len(self.tokens), self.options
+        # Each of these needs the host, or the history, to know the token before.
+        self.speculates = not (self.grammar or options.needs_history) and options.forced_eos_token_id is None
 
     @property
     def rows(self) -> int:
@@ -89,7 +104,7 @@ class Request:
         fork = self.prompt_length - 1
         return fork + (length - fork) * self.rows
 
-    def accept(self, token: int, sample: "Result | None" = None) -> None:
+    def accept(self, token: int, sample: "Result | None" = None, guessed: bool = False) -> None:
         if len(self.tokens) == self.limit:  # it ran only for its prompt's logprobs
             self.finish("length")
             return
@@ -104,6 +119,7 @@ class Request:
             self.finish("length" if self.forced_token(len(self.tokens)) == token else "stop")
             return
         self.tokens.append(token)
+        self.outputs[0].accepted_draft_tokens += guessed
         if self.outputs[0].push(token) or complete:
             self.finish("stop")
         elif len(self.tokens) == self.limit:

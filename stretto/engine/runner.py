@@ -2,7 +2,7 @@
 
 import bisect
 import itertools
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -16,12 +16,15 @@ from stretto.engine.inputs import Shape
 from stretto.engine.limits import Limits
 from stretto.engine.sampler import Sampler
 from stretto.engine.scheduler import Chunk
+from stretto.engine.speculation.drafts import Guessing
+from stretto.engine.speculation.pacing import GUESSED_ROWS
+from stretto.engine.speculation.speculator import Speculator
 from stretto.engine.transfer import on_default_stream, upload
 from stretto.kernels.attention import Extents
 from stretto.kernels.linear.op import MAX_ROWS
 from stretto.kernels.paged_attention import Lineage
 from stretto.kernels.sampling import MAX_BEAMS, RESULT_WORDS, sample
-from stretto.models.batch import Batch, Paging, Source
+from stretto.models.batch import Batch, Source
 from stretto.models.cache import allocate_cache
 from stretto.models.transformer import Transformer
 
@@ -53,39 +56,51 @@ class PromptScores(NamedTuple):
 class Step(NamedTuple):
     """A launched step. It must be read before two more are launched."""
 
-    sampled: list[Chunk]  # one for each row of results
+    sampled: list[Chunk]  # one for each `run` rows of results
+    run: int
     mailbox: Mailbox
     prompt_scores: Sequence[PromptScores]
 
     def results(self) -> NDArray[np.int32]:
         self.mailbox.wait()
-        return self.mailbox.result_words[: len(self.sampled)]
+        return self.mailbox.result_words[: len(self.sampled) * self.run]
 
 
 class Runner:
-    def __init__(self, model: Transformer, limits: Limits, eos_tokens: Collection[int], use_graphs: bool) -> None:
-        self.model, self.limits, self.device = model, limits, model.device
+    def __init__(
+        self,
+        model: Transformer,
+        limits: Limits,
+        eos_tokens: Collection[int],
+        use_graphs: bool,
+        guessing: Guessing | None,
+    ) -> None:
+        self.model, self.limits, self.device, self.guessing = model, limits, model.device, guessing
+        draft = guessing.draft if guessing else None
         words, seats = inputs.buffer_size(limits), limits.batch_size
         with on_default_stream(self.device):
             self.cache = allocate_cache(model.spec.body, limits.pages, limits.page_size, self.device, model.dtype)
             self._buffer = torch.zeros(seats + words, dtype=torch.int32, device=self.device)
             self._sampler = Sampler(self._buffer[:seats], model.spec.vocabulary, limits.context, eos_tokens)
+            self.speculator = Speculator(draft, self._sampler, limits) if guessing else None
         self._words = self._buffer[seats:]
-        self._mailboxes = itertools.cycle([Mailbox(words, seats, self.device) for _ in range(2)])
+        self._mailboxes = itertools.cycle([Mailbox(words, max(seats, GUESSED_ROWS), self.device) for _ in range(2)])
         # Decoding steps are padded to a bucket of rows and of context, and each bucket has a graph.
-        self.graphs = Graphs(model, use_graphs)
+        self.graphs = Graphs(model, use_graphs, draft)
         self._row_buckets = [*(rows for rows in (1, 2, 4, 8, 16, 32, 48, *range(64, seats, 32)) if rows < seats), seats]
         self._context_buckets = sorted({min(SHORT_CONTEXT, limits.context), limits.context})
 
-    def launch(self, chunks: Sequence[Chunk]) -> Step:
-        chunks = sorted(chunks, key=lambda chunk: chunk.end - chunk.start > 1)
+    def launch(self, chunks: Sequence[Chunk], run: int) -> Step:
+        chunks = inputs.decoding_first(chunks)
         scoring = any(chunk.start < chunk.request.prompt_length and chunk.request.unscored for chunk in chunks)
         graphed = self.graphs.enabled and chunks[-1].end - chunks[-1].start == 1 and not scoring
-        shape, mailbox = self._shape(chunks, graphed), next(self._mailboxes)
+        shape, mailbox = self._shape(chunks, graphed, run), next(self._mailboxes)
         prompt_scores: list[PromptScores] = []
         with on_default_stream(self.device):
             if self.model.encoder is not None:
                 self._read_sources([chunk for chunk in chunks if chunk.start == chunk.beam == 0])
+            if self.speculator is not None and run > 1:
+                self.speculator.catch_up(chunks)
             replay = self._replay_of(shape) if graphed else None
             words = inputs.pack(chunks, shape, self._sampler, self.limits)
             self._sampler.upload_masks()
@@ -96,43 +111,53 @@ class Runner:
             else:
                 score = (lambda x: prompt_scores.extend(self._score_prompts(chunks, x))) if scoring else None
                 results = self._forward(shape, overlap=False, read_states=score)
-            mailbox.results[: shape.samples].copy_(results, non_blocking=True)
+            mailbox.results[: len(results)].copy_(results, non_blocking=True)
             if mailbox.arrived is not None:
                 mailbox.arrived.record()
         sampled = chunks if shape.samples == shape.sequences else [chunk for chunk in chunks if chunk.samples]
-        return Step(sampled, mailbox, prompt_scores)
+        return Step(sampled, run, mailbox, prompt_scores)
 
     def warm_up(self) -> None:
         """Run filler through each kind of step. The references compile nothing, so they need none."""
         if not self.graphs.on_kernels:
             return
         limits, few = self.limits, range(1, MAX_ROWS + 2)  # past these, the row count picks only the attention plan
+        runs = self.guessing.runs if self.guessing else ()
+
+        def decoding_shapes(row_counts: Iterable[int], contexts: Iterable[int]) -> Iterator[Shape]:
+            for rows, context in itertools.product(row_counts, contexts):
+                yield from (inputs.decoding_shape(rows, context, histories) for histories in (True, False))
+                yield from (inputs.decoding_shape(rows, context, run=run) for run in runs if rows * run <= GUESSED_ROWS)
+
         with on_default_stream(self.device):
             for tokens in few[1 : limits.step_tokens]:
-                self._run_filler(Shape(tokens, 1, 0, 1, tokens, tokens), overlap=False)
+                self._run_filler(shape := Shape(tokens, 1, 0, 1, tokens, tokens), overlap=False)
+                if self.speculator is not None:
+                    self.speculator.prefill_draft([], shape)
             for tokens in few[: limits.context] if self.model.encoder is not None else ():
                 self._encode([[0] * tokens], slots=[])
-            for rows, histories in itertools.product({*few[: limits.batch_size], *self._row_buckets}, (False, True)):
-                self._run_filler(Shape(rows, rows, rows, rows, 1, limits.context, histories), overlap=False)
+            for shape in decoding_shapes({*few[: limits.batch_size], *self._row_buckets}, [limits.context]):
+                if shape.run == 1 or not self.graphs.enabled:  # a step with guesses is never mixed with a prefill
+                    self._run_filler(shape, overlap=False)
+                if self.speculator is not None and shape.run == 1 and not shape.histories:
+                    self.speculator.prefill_draft([], shape)
             if self.graphs.enabled:
                 # Largest first: the smaller graphs then fit in the memory that it leaves in their shared pool.
-                for rows, *rest in itertools.product(self._row_buckets[::-1], self._context_buckets, (True, False)):
-                    self._replay_of(Shape(rows, rows, rows, rows, 1, *rest))  # type: ignore[arg-type]
+                for shape in decoding_shapes(self._row_buckets[::-1], self._context_buckets):
+                    self._replay_of(shape)
 
     def close(self) -> None:
         """Let go of the device memory even if something, such as a traceback, still refers to this runner."""
         self.graphs.synchronize()
-        del self.graphs, self.cache, self._sampler, self.model
+        del self.graphs, self.cache, self._sampler, self.model, self.speculator, self.guessing
 
-    def _shape(self, chunks: Sequence[Chunk], graphed: bool) -> Shape:
-        counts, context = [chunk.end - chunk.start for chunk in chunks], max(chunk.end for chunk in chunks)
-        histories = any(chunk.request.options.needs_history for chunk in chunks)
-        if graphed:
-            rows = self._row_buckets[bisect.bisect_left(self._row_buckets, len(chunks))]
-            context = self._context_buckets[bisect.bisect_left(self._context_buckets, context)]
-            return Shape(rows, rows, rows, rows, 1, context, histories)
-        samples = sum(chunk.samples for chunk in chunks)
-        return Shape(sum(counts), len(chunks), counts.count(1), samples, max(counts), context, histories)
+    def _shape(self, chunks: Sequence[Chunk], graphed: bool, run: int) -> Shape:
+        shape = inputs.exact_shape(chunks)
+        if not graphed:
+            return shape._replace(run=run)
+        rows = self._row_buckets[bisect.bisect_left(self._row_buckets, len(chunks))]
+        context = self._context_buckets[bisect.bisect_left(self._context_buckets, shape.longest_context)]
+        return inputs.decoding_shape(rows, context, shape.histories, run)
 
     def _score_prompts(self, chunks: Sequence[Chunk], states: Tensor) -> Iterator[PromptScores]:
         for chunk, own in zip(chunks, states.split([chunk.end - chunk.start for chunk in chunks]), strict=True):
@@ -181,15 +206,15 @@ class Runner:
         model, fields = self.model, inputs.view(self._words, shape)
         histories = self._sampler.histories if shape.histories else None
         lineage = histories and Lineage(fields.lineage_starts[: shape.decoding], histories.places.flatten())
-        keys = Extents(fields.page_starts, fields.key_lengths, fields.pages)
-        paging, source = Paging(keys, fields.slots, shape.longest_context, shape.decoding, lineage), None
+        source = None
         if model.encoder is not None:
             readers = Extents(fields.query_starts, fields.source_readers)
             source_keys = Extents(fields.source_starts, fields.source_lengths, fields.pages)
             source = Source(readers, max(shape.longest_chunk, MAX_BEAMS), source_keys, self.limits.context)
-        queries = Extents(fields.query_starts, fields.query_lengths)
-        batch = Batch(fields.positions, queries, shape.longest_chunk, paging, source, overlap=overlap)
         with torch.autocast(self.device.type, enabled=False):  # the caller's thread may have it on
+            if self.speculator is not None and shape.run > 1:
+                return self.speculator.forward(model, self.cache, fields, shape, overlap)
+            batch = inputs.batch_of(fields, shape, lineage, source, overlap)
             x = model.body(self._buffer.index_select(0, fields.token_sources), model.token_table, batch, self.cache)
             if read_states is not None:
                 read_states(x)

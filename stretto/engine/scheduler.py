@@ -47,10 +47,30 @@ class Scheduler:
         for progress in self.running.values():
             progress.published = self.limits.pages
 
-    def schedule(self) -> list[Chunk]:
+    def preempt(self, request: Request) -> None:
+        """It starts again, ahead of those that wait, from the tokens that the host has read."""
+        self.remove(request)
+        self.add(request)
+        self.waiting.move_to_end(request, last=False)
+        self.preemptions += 1
+
+    def only_decodes(self) -> bool:
+        """Whether the next step would hold nothing but one token each of requests that may speculate."""
+        closed = not (self.waiting and self._free_seats)
+        return closed and all(request.speculates and progress.decoding for request, progress in self.running.items())
+
+    def has_room(self, run: int, context: int) -> bool:
+        """Whether every running request could gain `run` tokens within the context, with none preempted."""
+        ends = {progress: progress.length + progress.unsure + run for progress in self.running.values()}
+        missing = sum(max(self.limits.pages_for(end - 1) - len(progress.pages), 0) for progress, end in ends.items())
+        return max(ends.values()) <= context and missing <= self.pool.free
+
+    def schedule(self, run: int = 1) -> list[Chunk]:
         """Running requests go on, oldest first. Waiting ones then join while tokens, seats and pages last.
 
         A request's beams, and its encoder's input, are never divided, so the last of them may overdraw the budget.
+        With a `run` above 1, which `only_decodes` and `has_room` must allow, guesses follow each chunk's one token.
+        Otherwise no guess may be in flight.
         """
         chunks: list[Chunk] = []
         budget = self.limits.step_tokens
@@ -59,7 +79,8 @@ class Scheduler:
                 continue  # its last token is in flight
             if request.grammar and (progress.length > len(request.tokens) or not request.grammar.mask.done()):
                 continue  # its mask depends on a token in flight. It sits out, so that no other request waits
-            if budget > 0 and self._make_room(request, progress):
+            if budget > 0 and self._make_room(request, progress, run):
+                progress.unsure += run - 1
                 budget -= self._advance(request, progress, budget, chunks)
         while budget > 0 and self.waiting and self._admit(request := next(iter(self.waiting))):
             budget -= len(request.source) + self._advance(request, self.running[request], budget, chunks)
@@ -76,23 +97,19 @@ class Scheduler:
             fork = request.prompt_length - 1  # the prompt's last token is the first that each beam computes for itself
             end, rows = (min(end, fork), 1) if start < fork else (end, len(progress.seats))
         samples = end == progress.length
-        progress.computed, progress.length = end, progress.length + samples
+        progress.computed, progress.length, progress.decoding = end, progress.length + samples, samples
         for beam in range(rows):
             chunks.append(Chunk(request, progress, start, end, samples, beam))
         return (end - start) * rows
 
-    def _make_room(self, request: Request, progress: Progress) -> bool:
-        """Find pages for the next token, preempting the youngest requests. False if this one had to go too."""
-        needed = self.limits.pages_for(request.cached_tokens(progress.length))
+    def _make_room(self, request: Request, progress: Progress, run: int) -> bool:
+        """Find pages for the next tokens, preempting the youngest requests. False if this one had to go too."""
+        needed = self.limits.pages_for(request.cached_tokens(progress.length + progress.unsure + run - 1))
         while request in self.running and len(progress.pages) < needed:
             if self.pool.free:
                 progress.pages.append(self.pool.allocate())
             else:
-                youngest = next(reversed(self.running))
-                self.remove(youngest)
-                self.add(youngest)
-                self.waiting.move_to_end(youngest, last=False)
-                self.preemptions += 1
+                self.preempt(next(reversed(self.running)))
         return request in self.running
 
     def _admit(self, request: Request) -> bool:
@@ -121,7 +138,8 @@ class Scheduler:
         return True
 
     def _publish(self, request: Request, progress: Progress) -> None:
-        known = len(request.tokens) - (len(progress.seats) > 1)
+        # Beams each compute the last known token for themselves, and a guess that overflows would spoil it.
+        known = len(request.tokens) - (len(progress.seats) > 1 or progress.unsure > 0)
         full = min(progress.computed, known) // self.limits.page_size
         if full > progress.published:
             extend_page_keys(request.page_keys, request.tokens, full, self.limits.page_size)

@@ -20,6 +20,7 @@ def encoding_tokens(device: torch.device, max_step_tokens: int | None) -> int:
 
 def choose_limits(
     model: Transformer,
+    draft: Transformer | None,
     max_context: int | None,
     max_batch_size: int | None,
     max_step_tokens: int | None,
@@ -42,10 +43,8 @@ def choose_limits(
         raise ValueError(f"page_size must be a power of two, not {page_size}")
 
     sides = 1 if model.encoder is None else 2  # a source takes as much room as the output
-    page_bytes, context_pages = (
-        page_size * bytes_per_token(model.spec.body, model.dtype),
-        sides * -(-context // page_size),
-    )
+    page_bytes = page_size * sum(bytes_per_token(each.spec.body, each.dtype) for each in (model, draft) if each)
+    context_pages = sides * -(-context // page_size)
     if cache_tokens is not None:
         pages = max(-(-check_number("cache_tokens", cache_tokens, int, 2) // page_size), sides)
     else:

@@ -15,4 +15,5 @@ OPS: dict[str, tuple[Path, ...]] = {
     "conv1d": (),
     "recurrent": (),
     "sampling": (),
+    "speculation": (),
 }

@@ -100,9 +100,9 @@ class Block(nn.Module):
 
         decoded, parts = paging.decoding * paging.run, []  # rows
         if decoded:
-            reading = (cache, paging.keys.select(slice(paging.decoding)), paging.longest, rotation)
-            stepping: dict[str, Any] = {"run": paging.run, "lineage": paging.lineage, "overlap": batch.overlap}
-            parts.append(decode_attention(qkv[:decoded], heads, *reading, **stepping, **scoring))
+            keys = paging.keys.select(slice(paging.decoding))
+            stepping = scoring | {"run": paging.run, "lineage": paging.lineage, "overlap": batch.overlap}
+            parts.append(decode_attention(qkv[:decoded], heads, cache, keys, paging.longest, rotation, **stepping))
         if decoded < len(qkv):
             positions, slots, prefilling = (
                 batch.positions[decoded:],

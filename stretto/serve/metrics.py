@@ -17,6 +17,8 @@ _STATS = {
     "total_pages": (GaugeMetricFamily, "Pages of the KV cache"),
     "preemptions": (CounterMetricFamily, "Sequences that gave up their pages"),
     "reused_tokens": (CounterMetricFamily, "Prompt tokens that were found in the cache"),
+    "draft_tokens": (CounterMetricFamily, "Tokens that speculation guessed"),
+    "accepted_draft_tokens": (CounterMetricFamily, "Guesses that were right"),
     "queued": (GaugeMetricFamily, "Sequences and inputs that count against max_queue"),
     "healthy": (GaugeMetricFamily, "1 while the model can serve"),
 }

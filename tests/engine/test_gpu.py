@@ -12,6 +12,7 @@ import transformers
 import stretto
 from tests.checkpoints import random_prompts
 from tests.engine.conftest import runner_of
+from tests.engine.test_speculation import insist
 
 pytestmark = pytest.mark.gpu
 
@@ -40,6 +41,18 @@ def test_overlapped_graphs_equal_eager_steps_to_the_bit(shape, rows, make_engine
     )
     assert graphed.generate(prompts, **options) == eager.generate(prompts, **options)
     assert runner_of(graphed).graphs.replays
+
+
+@pytest.mark.parametrize("rows", [1, 4])
+@pytest.mark.parametrize("draft", [False, True])
+def test_overlapped_speculation_equals_eager_steps_to_the_bit(shape, rows, draft, make_engine, device):
+    prompts, options = random_prompts(*[200] * rows), dict(max_new_tokens=200, ignore_eos=True, logprobs=0)
+    settings = dict(random_weights=True, page_size=64, cache_tokens=8192, speculate=shape if draft else "ngram")
+    graphed, eager = (
+        insist(make_engine(shape, device, None, cuda_graphs=x, **settings), 4, 8, 1, 2) for x in (True, False)
+    )
+    assert graphed.generate(prompts, **options) == eager.generate(prompts, **options)
+    assert {shape.run for shape in runner_of(graphed).graphs.replays} == {1, 2, 4, 8}
 
 
 SOURCED = {
@@ -80,10 +93,12 @@ def test_16_bit_logprobs_stay_near_fp32(shape, make_engine, device):
         assert done.logprobs == pytest.approx(expected, abs=16 * torch.finfo(engine.dtype).eps)
 
 
-def test_a_warmed_engine_compiles_nothing(make_engine, device, monkeypatch):
+@pytest.mark.parametrize("speculate", [None, "ngram", "gpt2"])
+def test_a_warmed_engine_compiles_nothing(speculate, checkpoint, make_engine, device, monkeypatch):
     import triton
 
-    engine, compiled = make_engine("qwen3", device, "bfloat16", max_batch_size=40, max_step_tokens=50), []
+    speculate, compiled = checkpoint(speculate) if speculate == "gpt2" else speculate, []
+    engine = make_engine("qwen3", device, "bfloat16", max_batch_size=40, max_step_tokens=50, speculate=speculate)
     engine.warm_up()
     graphs = len(runner_of(engine).graphs.replays)
     monkeypatch.setattr(triton.knobs.runtime, "jit_post_compile_hook", lambda **event: compiled.append(event["repr"]))

@@ -88,7 +88,7 @@ def decode_kernel(
     RUN: tl.constexpr, MEMBERS: tl.constexpr, BLOCK: tl.constexpr, TILE: tl.constexpr, LEAD: tl.constexpr,
     MIN_SPAN: tl.constexpr, REACH: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    """A program takes one key head's GROUP query heads, for a sequence's RUN new tokens, against a span of earlier keys.
+    """A program takes one key head's GROUP query heads, for a sequence's RUN new tokens, and one span of its keys.
 
     The spans follow the sequence's length, so one captured launch suits every length. The first LEAD keys of a span
     load before the wait. New tokens never pass through the cache: they seed the first span's softmax.

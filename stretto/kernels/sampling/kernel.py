@@ -12,7 +12,7 @@ from stretto.kernels.sampling import records, reference
 
 (
     SEAT, DRAW, FORCED, SEED_LOW, SEED_HIGH, TOP_K, LOGPROB_COUNT, MIN_DRAWS, ADJUSTED,
-    PROMPT_LENGTH, NGRAM, BEAMS, BEAM, ENDS_ON_EOS, MASKED,
+    PROMPT_LENGTH, NGRAM, BEAMS, BEAM, ENDS_ON_EOS, MASKED, PENDING,
     TEMPERATURE, TOP_P, MIN_P, REPETITION_PENALTY, PRESENCE_PENALTY, FREQUENCY_PENALTY, SETTINGS_WORDS,
 ) = map(tl.constexpr, range(len(records.Settings._fields) + 1))  # fmt: skip
 TOP_TOKENS, TOP_LOGPROBS, RESULT_WORDS, FAILED = map(
@@ -62,12 +62,23 @@ def seen_mark(SETTINGS):
 
 
 @triton.jit
-def adjust(scores, token, SETTINGS, COUNTS, BIAS, IS_EOS, MARKS, VOCABULARY: tl.constexpr):
+def next_place(SETTINGS, context):
+    """Where a row's new token belongs in a table of [seats, context]."""
+    return (
+        tl.load(SETTINGS + SEAT).to(tl.int64) * context + tl.load(SETTINGS + PROMPT_LENGTH) + tl.load(SETTINGS + DRAW)
+    )
+
+
+@triton.jit
+def adjust(scores, token, SETTINGS, COUNTS, BIAS, IS_EOS, MARKS, VOCABULARY: tl.constexpr, TENTATIVE=None, context=0):
     """Apply a row's bias, penalties and bans."""
     live, own = token < VOCABULARY, tl.load(SETTINGS + SEAT).to(tl.int64) * VOCABULARY + token
     forced, bans_eos = tl.load(SETTINGS + FORCED), tl.load(SETTINGS + DRAW) < tl.load(SETTINGS + MIN_DRAWS)
     if tl.load(SETTINGS + ADJUSTED) != 0:
         counts, penalty = tl.load(COUNTS + own, live, 0), load_float(SETTINGS + REPETITION_PENALTY)
+        if TENTATIVE is not None:
+            for back in range(tl.load(SETTINGS + PENDING)):
+                counts += tl.where(token == tl.load(TENTATIVE + next_place(SETTINGS, context) - 1 - back), 2, 0)
         seen = counts > 0
         scores += tl.load(BIAS + own, live, 0.0)
         if MARKS is not None:
@@ -93,9 +104,10 @@ def load_normalizer(SUMMARIES, chunks, CHUNKS: tl.constexpr):
     return tops, top + tl.log(tl.sum(masses * tl.exp(tops - top)))
 
 
-@triton.jit(do_not_specialize=["SETTINGS"])
+@triton.jit(do_not_specialize=["SETTINGS", "context"])
 def score_kernel(
-    LOGITS, SETTINGS, COUNTS, BIAS, IS_EOS, MARKS, ALLOWED, SCORES, NOISY, SUMMARIES, row_stride, column_stride,
+    LOGITS, SETTINGS, COUNTS, BIAS, IS_EOS, MARKS, ALLOWED, TENTATIVE, SCORES, NOISY, SUMMARIES,
+    row_stride, column_stride, context,
     VOCABULARY: tl.constexpr, CHUNK: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     start_next_kernel(OVERLAP)
@@ -111,7 +123,7 @@ def score_kernel(
     wait_for_inputs(OVERLAP)
 
     logits = tl.load(LOGITS + row * row_stride + token * column_stride, live, -INF)
-    scores = adjust(logits, token, SETTINGS, COUNTS, BIAS, IS_EOS, MARKS, VOCABULARY)
+    scores = adjust(logits, token, SETTINGS, COUNTS, BIAS, IS_EOS, MARKS, VOCABULARY, TENTATIVE, context)
     if tl.load(SETTINGS + MASKED) != 0:
         own = tl.load(SETTINGS + SEAT).to(tl.int64) * ((VOCABULARY + 31) // 32)
         words = tl.load(ALLOWED + own + (token >> 5), live, 0)
@@ -231,6 +243,7 @@ def pick_kernel(
     row_stride, column_stride, context,
     VOCABULARY: tl.constexpr, CHUNK: tl.constexpr, CHUNKS: tl.constexpr, TILE: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
+    """A tentative draw has neither COUNTS nor LAST_TOKENS, and leaves its token only in HISTORY."""
     start_next_kernel(OVERLAP)
     row = tl.program_id(0).to(tl.int64)
     SETTINGS += row * SETTINGS_WORDS
@@ -252,7 +265,8 @@ def pick_kernel(
     RESULTS += row * RESULT_WORDS
     if not ((tl.abs(normalizer) < INF) & (tl.abs(best) < INF)):
         tl.store(RESULTS, FAILED)
-        tl.store(LAST_TOKENS + seat, 0)
+        if LAST_TOKENS is not None:
+            tl.store(LAST_TOKENS + seat, 0)
         return
 
     token = tl.min(tl.where(bests == best, winners, VOCABULARY))
@@ -263,11 +277,12 @@ def pick_kernel(
         token = apply_filters(SCORES + own, NOISY + own, SETTINGS, token, top, low, VOCABULARY, TILE)
     LOGITS += row * row_stride
     tl.store(RESULTS, token)
-    tl.store(LAST_TOKENS + seat, token)
     logprob = tl.load(LOGITS + token.to(tl.int64) * column_stride) - normalizer
     tl.store(RESULTS + 1, logprob.to(tl.int32, bitcast=True))
-    if adjusted:
-        tl.atomic_add(COUNTS + seat * VOCABULARY + token, 2, sem="relaxed")
+    if LAST_TOKENS is not None:
+        tl.store(LAST_TOKENS + seat, token)
+        if adjusted:
+            tl.atomic_add(COUNTS + seat * VOCABULARY + token, 2, sem="relaxed")
     if HISTORY is not None:
-        tl.store(HISTORY + seat * context + tl.load(SETTINGS + PROMPT_LENGTH) + tl.load(SETTINGS + DRAW), token)
+        tl.store(HISTORY + next_place(SETTINGS, context), token)
     store_top_logprobs(LOGITS, column_stride, RESULTS, logprob_count, chunk_tops, normalizer, VOCABULARY, CHUNK, CHUNKS)

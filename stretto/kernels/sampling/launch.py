@@ -12,14 +12,22 @@ CHUNK = 2048  # logits a scoring program: even one row spreads over dozens of mu
 TILE = 4096  # logits in flight while one program reads a row again
 
 
-def sample(logits: Tensor, settings: Tensor, state: SamplerState, histories: Histories | None, overlap: bool) -> Tensor:
+def sample(
+    logits: Tensor,
+    settings: Tensor,
+    state: SamplerState,
+    histories: Histories | None,
+    tentative: Tensor | None,
+    overlap: bool,
+) -> Tensor:
     rows, vocabulary = logits.shape
     chunks = runtime.ceil_div(vocabulary, CHUNK)
     scores, noisy = logits.new_empty(rows, vocabulary), logits.new_empty(rows, vocabulary)  # for filters and beams
     summaries = logits.new_empty(rows, SUMMARY_WORDS.value, chunks)
     results = logits.new_empty(rows, RESULT_WORDS, dtype=torch.int32)
-    tokens, places, marks, beam_scores = histories or (None,) * 4
-    context = 0 if histories is None else histories.tokens.shape[1]
+    tokens, places, marks, beam_scores = histories or (tentative, None, None, None)
+    context = 0 if tokens is None else tokens.shape[1]
+    noted = (state.counts, state.last_tokens) if tentative is None else (None, None)
     scoring = (logits, settings, state.counts, state.bias, state.is_eos, marks)
     options: dict[str, Any] = dict(VOCABULARY=vocabulary, **runtime.overlap_options(overlap, logits.device))
     reducing = dict(CHUNK=CHUNK, CHUNKS=runtime.power_of_two(chunks), **options)
@@ -28,11 +36,11 @@ def sample(logits: Tensor, settings: Tensor, state: SamplerState, histories: His
         runtime.launch(mark_kernel, (rows,), settings, tokens, marks, context, TILE=512, **options)
     runtime.launch(
         score_kernel, (rows, chunks),
-        *scoring, state.allowed, scores, noisy, summaries, *logits.stride(), CHUNK=CHUNK, **options,
+        *scoring, state.allowed, tentative, scores, noisy, summaries, *logits.stride(), context, CHUNK=CHUNK, **options,
     )  # fmt: skip
     runtime.launch(
         pick_kernel, (rows,),
-        logits, settings, state.counts, state.last_tokens, tokens, scores, noisy, summaries, results,
+        logits, settings, *noted, tokens, scores, noisy, summaries, results,
         *logits.stride(), context, TILE=TILE, num_warps=8, **reducing,
     )  # fmt: skip
     if histories is not None:

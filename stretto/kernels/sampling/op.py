@@ -11,12 +11,20 @@ if backend.HAS_TRITON:
 
 
 def sample(
-    logits: Tensor, settings: Tensor, state: SamplerState, histories: Histories | None = None, *, overlap: bool = False
+    logits: Tensor,
+    settings: Tensor,
+    state: SamplerState,
+    histories: Histories | None = None,
+    *,
+    tentative: Tensor | None = None,
+    overlap: bool = False,
 ) -> Tensor:
     """Choose a token for each row of fp32 logits, and note it in the row's seat of `state`.
 
     `settings` holds a packed `Settings` a row. Returns a packed `Result` or `BeamResult` a row; words that a row
     did not ask for are undefined.
+    With `tentative`, int32 [seats, context] and in place of `histories`, no seat changes. A token is written to its
+    place there instead, and the `pending` tokens before it count towards its penalties.
     `overlap` promises that no kernel still in flight writes the settings.
     """
     expect("logits", logits, (None, None), torch.float32)
@@ -32,9 +40,12 @@ def sample(
         expect("places", histories.places, histories.tokens.shape, torch.int32)
         expect("marks", histories.marks, (seats, vocabulary), torch.int32)
         expect("scores", histories.scores, (seats,), torch.float32)
-    tensors = (settings, *state, *(histories or ()))
+    expect("tentative", tentative, (seats, None), torch.int32)
+    if histories is not None and tentative is not None:
+        raise ValueError("Beams and n-gram bans cannot be drawn tentatively")
+    tensors = (settings, *state, *(histories or ()), *(() if tentative is None else (tentative,)))
     if not all(tensor.is_contiguous() for tensor in tensors):
         raise RuntimeError("The sampler's settings and state must be contiguous")
     if not backend.use_kernel("sampling", logits, *tensors):
-        return reference.sample(logits, settings, state, histories)
-    return launch.sample(logits, settings, state, histories, overlap)
+        return reference.sample(logits, settings, state, histories, tentative)
+    return launch.sample(logits, settings, state, histories, tentative, overlap)

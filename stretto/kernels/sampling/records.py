@@ -14,7 +14,7 @@ FAILED = -1  # the token of a row whose logits hold NaN or +inf, or allow no tok
 
 # A result row: the token, its logprob, the likeliest tokens, and their logprobs.
 TOP_TOKENS, TOP_LOGPROBS, RESULT_WORDS = 2, 2 + MAX_TOP_LOGPROBS, 2 + 2 * MAX_TOP_LOGPROBS
-_SETTINGS, _BEAM_RESULT = struct.Struct("15i6f"), struct.Struct("ifiifi")
+_SETTINGS, _BEAM_RESULT = struct.Struct("16i6f"), struct.Struct("ifiifi")
 
 
 def mask_words(vocabulary: int) -> int:
@@ -39,6 +39,7 @@ class Settings(NamedTuple):
     beam: int = 0  # this row's place among them
     ends_on_eos: int = 1  # whether such a token ends a beam
     masked: int = 0  # whether only the seat's allowed tokens may be chosen; not for beams
+    pending: int = 0  # how many of the tokens before this one are guesses, which the seat's counts lack
     temperature: float = 0.0  # 0 is greedy
     top_p: float = 1.0
     min_p: float = 0.0

@@ -21,9 +21,13 @@ from stretto.kernels.sampling.records import (
 UNIFORM_STEP = (1 - 2**-23) / 2**32  # a hair under 2**-32, so that no 32-bit word rounds up to a uniform of 1
 
 
-def sample(logits: Tensor, settings: Tensor, state: SamplerState, histories: Histories | None) -> Tensor:
+def sample(
+    logits: Tensor, settings: Tensor, state: SamplerState, histories: Histories | None, tentative: Tensor | None
+) -> Tensor:
     results = np.zeros((len(logits), RESULT_WORDS), np.int32)
     rows = [Settings.unpack(words) for words in settings.tolist()]
+    table = tentative if histories is None else histories.tokens
+    guesses = [None if tentative is None else _pending(own, tentative) for own in rows]  # before any is overwritten
     for index, (row, own, result) in enumerate(zip(logits, rows, results, strict=True)):
         if own.beams and own.beam == 0:
             assert histories is not None
@@ -31,24 +35,27 @@ def sample(logits: Tensor, settings: Tensor, state: SamplerState, histories: His
             _advance_beams(logits[beams], rows[beams], state, histories, results[beams])
         if own.seat < 0 or own.beams:
             continue
-        scores, logprobs = _adjust(row, own, state, histories), row.log_softmax(0)
+        scores, logprobs = _adjust(row, own, state, histories, guesses[index]), row.log_softmax(0)
         if own.masked:
             bits = state.allowed[own.seat, :, None] >> torch.arange(32, dtype=torch.int32, device=row.device) & 1
             scores = scores.masked_fill(bits.flatten()[: len(row)] == 0, -math.inf)
         token = _choose(scores, own)
         if not (math.isfinite(scores[token]) and math.isfinite(logprobs[token])):
-            result[0], state.last_tokens[own.seat] = FAILED, 0
+            result[0] = FAILED
+            if tentative is None:
+                state.last_tokens[own.seat] = 0
             continue
         result[0], result.view(np.float32)[1] = token, float(logprobs[token])
         if own.top_logprobs:
             best = logprobs.topk(own.top_logprobs)
             result[TOP_TOKENS:][: own.top_logprobs] = best.indices.tolist()
             result.view(np.float32)[TOP_LOGPROBS:][: own.top_logprobs] = best.values.tolist()
-        state.last_tokens[own.seat] = token
-        if own.adjusted:
-            state.counts[own.seat, token] += 2
-        if histories is not None:
-            histories.tokens[own.seat, own.prompt_length + own.draw] = token
+        if tentative is None:
+            state.last_tokens[own.seat] = token
+            if own.adjusted:
+                state.counts[own.seat, token] += 2
+        if table is not None:
+            table[own.seat, own.prompt_length + own.draw] = token
     return torch.from_numpy(results).to(logits.device)
 
 
@@ -69,11 +76,20 @@ def _mix(x: NDArray[Any]) -> NDArray[Any]:
     return x ^ (x >> 16)
 
 
-def _adjust(scores: Tensor, settings: Settings, state: SamplerState, histories: Histories | None) -> Tensor:
+def _pending(settings: Settings, tentative: Tensor) -> Tensor:
+    end = settings.prompt_length + settings.draw
+    return tentative[settings.seat, end - settings.pending : end].clone()
+
+
+def _adjust(
+    scores: Tensor, settings: Settings, state: SamplerState, histories: Histories | None, guesses: Tensor | None = None
+) -> Tensor:
     if settings.forced >= 0:
         return torch.full_like(scores, -math.inf).index_fill_(0, scores.new_tensor(settings.forced).long(), 0)
     if settings.adjusted:
         counts, penalty = state.counts[settings.seat], settings.repetition_penalty
+        if guesses is not None:
+            counts = counts.index_add(0, guesses, torch.full_like(guesses, 2))
         generated, seen = counts >> 1, counts > 0
         scores = scores + state.bias[settings.seat]
         if histories is not None and (settings.beams or settings.ngram):

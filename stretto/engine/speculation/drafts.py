@@ -1,0 +1,61 @@
+"""What `speculate=` may name, and what guessing that way costs."""
+
+from typing import NamedTuple
+
+from stretto.engine.speculation.pacing import Costs
+from stretto.engine.text import Tokenizer, find_tokenizer
+from stretto.kernels.paged_attention.op import MAX_RUN
+from stretto.models.spec import Task
+from stretto.models.transformer import Transformer
+
+MAX_QUERIES = 64  # a run's tokens times the query heads that share a key head: one program's tile
+# Of a step of one row: each further row, and the change of routine past two.
+ROW_COSTS = {"cuda": (1 / 128, 0.2), "cpu": (1 / 10, 0.2)}
+
+
+class Guessing(NamedTuple):
+    draft: Transformer | None  # None looks up n-grams
+    runs: tuple[int, ...]
+    costs: Costs
+    context: int  # the most tokens that both models can read
+
+
+def plan_guessing(model: Transformer, tokenizer: Tokenizer | None, draft: Transformer | None) -> Guessing:
+    _require_decoder(model, "speculate needs a model that continues a prompt")
+    share = 0.0
+    if draft is not None:
+        _require_decoder(draft, "A draft must be a model that continues a prompt")
+        _require_one_vocabulary(model, tokenizer, draft)
+        share = _share(draft, model)
+    body, context = model.spec.body, min(each.spec.body.context for each in (model, draft or model))
+    # A draft's passes come one after another, and each run has graphs of its own, so its runs stop at 8.
+    longest = min(8 if draft else MAX_RUN, max(MAX_QUERIES * body.kv_heads // body.heads, 2), context)
+    runs = tuple(1 << power for power in range(1, longest.bit_length()))
+    return Guessing(draft, runs, Costs(*ROW_COSTS[model.device.type], share), context)
+
+
+def _require_decoder(model: Transformer, rule: str) -> None:
+    if model.spec.task is not Task.NEXT_TOKEN or model.encoder is not None:
+        kind = "an encoder-decoder" if model.encoder is not None else "one with no head for generation"
+        raise ValueError(f"{rule}, not {kind}")
+
+
+def _require_one_vocabulary(model: Transformer, tokenizer: Tokenizer | None, draft: Transformer) -> None:
+    if draft.spec.vocabulary != model.spec.vocabulary:
+        sizes = f"{draft.spec.vocabulary} tokens, and the model's has {model.spec.vocabulary}"
+        raise ValueError(f"The draft's vocabulary has {sizes}. They must be the same")
+    if tokenizer and (own := find_tokenizer(draft.files)):
+        # Added tokens may differ: a chat model renames its base model's spare ones.
+        ours, theirs = (x.backend.get_vocab(with_added_tokens=False) for x in (tokenizer, own))
+        if differing := [piece for piece, token in theirs.items() if ours.get(piece) != token]:
+            raise ValueError(f"The draft's vocabulary is not the model's: they differ at {min(differing)!r}")
+
+
+def _share(draft: Transformer, model: Transformer) -> float:
+    """A pass takes the time to read its weights and, for each layer, about as long as reading 32 MB more.
+
+    That is too rough to overrule the user's choice of a draft, so it is never taken for more than a half.
+    """
+    layer_bytes = 32e6 if model.device.type == "cuda" else 8e6
+    own, whole = (sum(w.nbytes for w in x.parameters()) + layer_bytes * len(x.spec.body.layers) for x in (draft, model))
+    return min(own / whole, 0.5)
