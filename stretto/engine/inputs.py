@@ -56,7 +56,7 @@ def decoding_first(chunks: Sequence[Chunk]) -> list[Chunk]:
 
 
 def exact_shape(chunks: Sequence[Chunk]) -> Shape:
-    counts, context = [chunk.end - chunk.start for chunk in chunks], max(chunk.end for chunk in chunks)
+    counts, context = [x.end - x.start for x in chunks], max(x.end + x.progress.unsure for x in chunks)
     samples, histories = sum(chunk.samples for chunk in chunks), any(x.request.options.needs_history for x in chunks)
     return Shape(sum(counts), len(chunks), counts.count(1), samples, max(counts), context, histories)
 

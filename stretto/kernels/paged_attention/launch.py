@@ -1,10 +1,9 @@
-import functools
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from stretto.kernels import runtime
+from stretto.kernels import runtime, tuning
 from stretto.kernels.attention.reference import Extents
 from stretto.kernels.paged_attention.kernel import decode_kernel
 from stretto.kernels.paged_attention.reference import ARRIVAL_COUNTERS, CacheLayer, Lineage
@@ -24,7 +23,7 @@ class Plan:
     stages: int
 
 
-@functools.cache
+@tuning.tabled
 def plan(units: int, queries: int, size: int, itemsize: int, gpu: runtime.Hardware) -> Plan:
     """`units` is sequences times key heads: the programs that there are without splitting. Each has `queries`."""
     block = max(runtime.power_of_two(size), 16)
