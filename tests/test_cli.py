@@ -7,6 +7,7 @@ import sys
 
 import numpy as np
 import pytest
+import torch
 
 import stretto
 from stretto import cli
@@ -119,6 +120,15 @@ def test_classify_texts_and_pairs(run, checkpoint):
         code, out, _ = run("classify", checkpoint("bert-classes"), "--top-k", 2, *flags, stdin=b"the\tfox\n")
         best = [dataclasses.asdict(prediction) for prediction in engine.classify(value, top_k=2)]
         assert (code, json.loads(out)) == (0, {"label": best[0]["label"], "score": best[0]["score"], "labels": best})
+
+
+def test_running_out_of_memory_says_what_to_lower(run, checkpoint, monkeypatch):
+    def forward(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    monkeypatch.setattr("stretto.engine.encoding.runner.EncodingRunner._forward", forward)
+    code, _, _ = run("embed", checkpoint("bert-body"), "a", "--max-step-tokens", 99)
+    assert code == "Error: CUDA out of memory\nLower max_step_tokens: a batch holds up to 99 tokens"
 
 
 def test_info_names_the_path_of_every_op(run):

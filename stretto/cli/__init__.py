@@ -2,6 +2,7 @@
 
 import sys
 
+import torch
 import typer
 
 from stretto.cli.encoding import classify, embed
@@ -18,5 +19,5 @@ for command in (generate, chat, embed, classify, serve, info):
 def main() -> None:
     try:
         app()
-    except (ValueError, OSError, MemoryError, GenerationError) as error:
-        sys.exit(f"Error: {error}")
+    except (ValueError, OSError, MemoryError, torch.OutOfMemoryError, GenerationError) as error:
+        sys.exit("\n".join([f"Error: {error}", *getattr(error, "__notes__", ())]))

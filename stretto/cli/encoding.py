@@ -15,18 +15,19 @@ import rich.console
 import rich.progress
 import typer
 
-from stretto.cli.flags import DEVICE_FLAGS, Model, with_flags
+from stretto.cli.flags import DEVICE_FLAGS, Flags, Model, with_flags
 from stretto.cli.lines import read_lines
 from stretto.engine import Engine
 from stretto.errors import InputError
 
 BLOCK_LINES = 4096
+ENCODING_FLAGS: Flags = DEVICE_FLAGS | {"max_step_tokens": (int, "The most tokens in a batch. Fewer need less memory.")}
 Inputs = Annotated[list[str] | None, typer.Argument(help="Texts, or paths of images. Without any, lines are read.")]
 InputFile = Annotated[Path | None, typer.Option("--input", help="A UTF-8 file of lines. The default is stdin.")]
 Truncate = Annotated[bool, typer.Option("--truncate", help="Cut a text that is too long, instead of stopping.")]
 
 
-@with_flags(Engine=DEVICE_FLAGS)
+@with_flags(Engine=ENCODING_FLAGS)
 def embed(
     model: Model,
     texts: Inputs = None,
@@ -45,7 +46,7 @@ def embed(
             _write_lines(sink, ({"embedding": row} for block in blocks for row in block.tolist()))
 
 
-@with_flags(Engine=DEVICE_FLAGS)
+@with_flags(Engine=ENCODING_FLAGS)
 def classify(
     model: Model,
     inputs: Inputs = None,

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from stretto.engine.graphs import Graphs
+from stretto.engine.interrupts import HeldInterrupt
 from stretto.engine.transfer import on_default_stream, upload
 from stretto.kernels.attention import Extents
 from stretto.kernels.linear.op import MAX_ROWS
@@ -57,7 +58,7 @@ class EncodingRunner:
     ) -> Iterator[tuple[list[Item], NDArray[np.float32]]]:
         """Each batch with its result, in order. The next batch is gathered and launched before a result is awaited."""
         if self.graphs.enabled:
-            with self._lock:
+            with self._turn():
                 self.graphs.notice_new_weights()
         waiting = None
         for batch in self._batches(items):
@@ -102,13 +103,18 @@ class EncodingRunner:
 
     @contextlib.contextmanager
     def _turn(self) -> Iterator[None]:
-        with (
-            self._lock,
-            on_default_stream(self.device),
-            torch.inference_mode(),
-            torch.autocast(self.device.type, enabled=False),
-        ):
-            yield
+        try:
+            with (
+                HeldInterrupt(),
+                self._lock,
+                on_default_stream(self.device),
+                torch.inference_mode(),
+                torch.autocast(self.device.type, enabled=False),
+            ):
+                yield
+        except torch.OutOfMemoryError as error:
+            error.add_note(f"Lower max_step_tokens: a batch holds up to {self.batch_tokens} tokens")
+            raise
 
     def _launch(
         self, items: list[Item], reduce: Reducer, layers: Sequence[int] | None

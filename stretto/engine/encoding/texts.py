@@ -8,6 +8,7 @@ from typing import Any
 import tokenizers
 
 from stretto.engine.encoding.runner import Item
+from stretto.engine.interrupts import HeldInterrupt
 from stretto.engine.prompts import check_text, check_token_ids, require_tokenizer
 from stretto.engine.text import Tokenizer
 from stretto.errors import InputError
@@ -32,10 +33,12 @@ class TextReader:
             yield from self._block(inputs, 0, truncate)
             return
         with ThreadPoolExecutor(1) as thread:
-            blocks = (thread.submit(self._block, inputs, start, truncate) for start in range(0, len(inputs), BLOCK))
-            for block, _ in itertools.pairwise(itertools.chain(blocks, [None])):
-                assert block is not None
-                yield from block.result()
+            ahead = None
+            for start in range(0, len(inputs), BLOCK):
+                with HeldInterrupt():  # or it could leave a future locked, and the thread could never end
+                    items = ahead.result() if ahead else self._block(inputs, start, truncate)
+                    ahead = thread.submit(self._block, inputs, start + BLOCK, truncate)
+                yield from items
 
     def encodings(self, texts: Sequence[Any]) -> list[tokenizers.Encoding]:
         """With offsets and word numbers, which `items` does without."""
