@@ -13,6 +13,7 @@ Command = Callable[..., None]
 DEVICE_FLAGS: Flags = {
     "device": (str, "cpu, cuda or cuda:N. The default is the GPU, if there is one."),
     "dtype": (str, "float32, float16 or bfloat16. The default is 16 bits on a GPU and float32 on a CPU."),
+    "quantize": (str, "int8 or fp8: hold the weights in 8 bits."),
     "max_context": (int, "The most tokens in a sequence."),
 }
 ENGINE_FLAGS: Flags = DEVICE_FLAGS | {

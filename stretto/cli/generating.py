@@ -112,5 +112,6 @@ def _show(generation: Generation) -> Completion:
     print(flush=True)
     count = len(result.token_ids)
     rate = f", then {(count - 1) / seconds:.1f} tokens/s" if count > 1 and result.score is None else ""
-    print(f"{count} tokens: the first in {first - start:.2f} s{rate}", file=sys.stderr)
+    guessed = f", {result.accepted_draft_tokens} of them guessed" if result.accepted_draft_tokens else ""
+    print(f"{count} tokens{guessed}: the first in {first - start:.2f} s{rate}", file=sys.stderr)
     return result

@@ -27,6 +27,7 @@ from stretto.errors import GenerationError
 from stretto.models.checkpoint import Checkpoint
 from stretto.models.devices import DeviceLike, DtypeLike, resolve_device, resolve_dtype
 from stretto.models.loading import build
+from stretto.models.quantization import quantized_copy
 from stretto.models.spec import Spec, Task
 from stretto.models.transformer import Transformer
 
@@ -56,6 +57,7 @@ class Engine:
         device: DeviceLike = None,
         dtype: DtypeLike = None,
         *,
+        quantize: str | None = None,
         speculate: ModelLike | None = None,
         max_context: int | None = None,
         max_batch_size: int | None = None,
@@ -65,7 +67,7 @@ class Engine:
         cuda_graphs: bool = True,
         random_weights: bool = False,
     ) -> None:
-        served = _open("Engine takes", model, device, dtype, random_weights)
+        served = _open("Engine takes", model, device, dtype, quantize, random_weights)
         if max_context is not None:
             check_number("max_context", max_context, int, 2, served.reader.spec.context)
         self.device, self.dtype, self.tasks = served.device, served.dtype, _tasks(served.spec)
@@ -75,7 +77,7 @@ class Engine:
         self._generator = guessing = draft = None
         if speculate is not None:
             if speculate != "ngram":
-                draft = _open('speculate takes "ngram" or', speculate, self.device, dtype, random_weights)
+                draft = _open('speculate takes "ngram" or', speculate, self.device, dtype, quantize, random_weights)
             guessing = plan_guessing(served, self.tokenizer, draft)
         if "generate" in self.tasks:
             limits = choose_limits(served, draft, max_context, max_batch_size, max_step_tokens, cache_tokens, page_size)
@@ -269,12 +271,18 @@ def _tasks(spec: Spec) -> tuple[str, ...]:
     return ("embed",)
 
 
-def _open(who: str, model: ModelLike, device: DeviceLike, dtype: DtypeLike, random_weights: bool) -> Transformer:
+def _open(
+    who: str, model: ModelLike, device: DeviceLike, dtype: DtypeLike, quantize: str | None, random_weights: bool
+) -> Transformer:
     """A checkpoint's model, or the caller's own, which is copied only where it is not as asked for."""
     if isinstance(model, str | os.PathLike):
-        return build(Checkpoint.open(model), device, dtype, for_serving=True, random_weights=random_weights)
+        return build(
+            Checkpoint.open(model), device, dtype, for_serving=True, random_weights=random_weights, quantize=quantize
+        )
     if random_weights or not isinstance(model, Transformer):
         wanted = "a hub name or a folder" if random_weights else "a hub name, a folder or a model from stretto.load"
         raise TypeError(f"{who} {wanted}, not {type(model).__name__}")
+    if quantize is not None and quantize != model.quantization:
+        return quantized_copy(model, quantize, device, dtype)
     target = (model.device if device is None else resolve_device(device), resolve_dtype(dtype, model.dtype))
     return model if target == (model.device, model.dtype) else copy.deepcopy(model).to(*target)

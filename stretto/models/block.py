@@ -101,7 +101,7 @@ class Block(nn.Module):
         decoded, parts = paging.decoding * paging.run, []  # rows
         if decoded:
             keys = paging.keys.select(slice(paging.decoding))
-            stepping = scoring | {"run": paging.run, "lineage": paging.lineage, "overlap": batch.overlap}
+            stepping: dict[str, Any] = dict(scoring, run=paging.run, lineage=paging.lineage, overlap=batch.overlap)
             parts.append(decode_attention(qkv[:decoded], heads, cache, keys, paging.longest, rotation, **stepping))
         if decoded < len(qkv):
             positions, slots, prefilling = (

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from stretto.engine.speculation.pacing import Costs
 from stretto.engine.text import Tokenizer, find_tokenizer
 from stretto.kernels.paged_attention.op import MAX_RUN
+from stretto.models.parameters import named_weights
 from stretto.models.spec import Task
 from stretto.models.transformer import Transformer
 
@@ -57,5 +58,8 @@ def _share(draft: Transformer, model: Transformer) -> float:
     That is too rough to overrule the user's choice of a draft, so it is never taken for more than a half.
     """
     layer_bytes = 32e6 if model.device.type == "cuda" else 8e6
-    own, whole = (sum(w.nbytes for w in x.parameters()) + layer_bytes * len(x.spec.body.layers) for x in (draft, model))
+    own, whole = (
+        sum(weight.nbytes for weight in named_weights(x).values()) + layer_bytes * len(x.spec.body.layers)
+        for x in (draft, model)
+    )
     return min(own / whole, 0.5)
