@@ -8,6 +8,8 @@ from tests.engine.conftest import make_engine  # noqa: F401
 # The arguments of `Engine` that every stress test of generation runs with. A variant's name stands for its folder.
 SETTINGS = {
     "plain": {},
+    "ngram": dict(speculate="ngram"),
+    "draft": dict(speculate="llama"),
 }
 
 

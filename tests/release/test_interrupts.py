@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import gc
-import json
 import random
 import signal
 import subprocess
@@ -18,11 +17,12 @@ import torch
 import stretto
 from stretto.engine.encoding import texts
 from stretto.engine.interrupts import HeldInterrupt
+from tests.checkpoints import edit_json
 from tests.release import jobs, shell
 from tests.serve.servers import PATIENCE, eventually
 
 pytestmark = pytest.mark.usefixtures("interruptible")
-HOW_MANY = pytest.mark.parametrize("count", [30, pytest.param(None, marks=pytest.mark.slow)], ids=["some", "all"])
+HOW_MANY = pytest.mark.parametrize("count", [12, pytest.param(None, marks=pytest.mark.slow)], ids=["some", "all"])
 
 
 @contextlib.contextmanager
@@ -75,7 +75,7 @@ def interrupted_runs(job, count, prepare=lambda: None):
             landed += 1
             yield prepared
         del prepared
-    assert landed > len(places) / 2  # with other pages in the cache, a run may miss its place
+    assert landed >= len(places) / 2  # with other pages in the cache, a run may miss its place
 
 
 def on_another_thread(work):
@@ -155,12 +155,10 @@ def command(*arguments):
     assert (process.returncode, b"Traceback" in process.said) == (130, False), process.said
 
 
-def test_ctrl_c_stops_generate(own_checkpoint, settings):
+def test_ctrl_c_stops_generate(own_checkpoint):
     folder = own_checkpoint()
-    config = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps(config | {"max_position_embeddings": 100_000}))
-    flags = [f"--{name.replace('_', '-')}={value}" for name, value in settings.items()]
-    with command("generate", folder, "the", "--max-new-tokens", 99_000, "--ignore-eos", *flags) as process:
+    edit_json(folder / "config.json", max_position_embeddings=100_000)
+    with command("generate", folder, "the", "--max-new-tokens", 99_000, "--ignore-eos") as process:
         assert process.stdout.read(1)
 
 

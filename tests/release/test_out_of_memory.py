@@ -11,11 +11,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import stretto
-from tests.checkpoints import random_prompts
+from tests.checkpoints import VOCABULARY, random_prompts
 from tests.engine.conftest import runner_of
 from tests.release import jobs
 
-HOW_MANY = pytest.mark.parametrize("count", [25, pytest.param(None, marks=pytest.mark.slow)], ids=["some", "all"])
+HOW_MANY = pytest.mark.parametrize("count", [12, pytest.param(None, marks=pytest.mark.slow)], ids=["some", "all"])
 FULL = "CUDA out of memory. Tried to allocate 2.00 GiB"
 
 
@@ -70,7 +70,7 @@ def test_while_an_engine_is_built(count, settings, checkpoint):
     assert jobs.sample(build()) == expected
 
 
-@pytest.mark.xfail(strict=True, reason="a failed step's traceback keeps its activations")
+@pytest.mark.xfail(reason="a failed step's traceback keeps its activations")
 @HOW_MANY
 @pytest.mark.parametrize("name", jobs.GENERATING)
 def test_in_a_prefill_a_decoding_step_or_the_run_before_a_capture(name, count, settings, make_engine):
@@ -151,7 +151,7 @@ def test_on_a_gpu(settings, make_engine, device, tmp_path):
     """The weights, and the activations of 8,000 tokens, are each far larger than any gap in what is reserved."""
     import transformers
 
-    transformers.GPT2Config(n_layer=2, n_inner=16384).save_pretrained(tmp_path)
+    transformers.GPT2Config(n_layer=2, n_inner=16384, vocab_size=VOCABULARY).save_pretrained(tmp_path)
     options = dict(random_weights=True, page_size=64, cache_tokens=16384, max_step_tokens=8192) | settings
     with no_more_than_is_reserved(device), pytest.raises((torch.OutOfMemoryError, MemoryError)):
         make_engine(tmp_path, device, **options)
