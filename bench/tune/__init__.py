@@ -2,6 +2,7 @@
 
 Such a module has `CASES`, a list of `Case`, and `CANDIDATES`, which maps each plan function to a function of the
 rule's plan and of the plan function's arguments, by keyword, that gives the plans to try.
+It may have `measure`, which gives further questions and their answers, for what is not chosen among candidates.
 """
 
 import dataclasses

@@ -31,10 +31,11 @@ def update_table(name: str, jobs: int) -> None:
         stretto=stretto.__version__, torch=torch.__version__, triton=triton.__version__, cuda=torch.version.cuda,
         date=datetime.date.today().isoformat(),
     )  # fmt: skip
-    for question, plan, speedup in _search.tune(op, jobs):
-        entry = dict(
-            key=question.key, rule=tuning.as_json(question.rule), plan=tuning.as_json(plan), speedup=round(speedup, 3)
-        )
+    with tuning.choosing(lambda question: question.rule):  # the old table may be stale
+        answers = [(question, plan, dict(speedup=round(gain, 3))) for question, plan, gain in _search.tune(op, jobs)]
+        answers += [(question, plan, {}) for question, plan in getattr(op, "measure", list)()]
+    for question, plan, figures in answers:
+        entry = dict(key=question.key, rule=tuning.as_json(question.rule), plan=tuning.as_json(plan), **figures)
         functions.setdefault(question.function, dict(measured_with=measured_with, entries=[]))["entries"].append(entry)
     path.parent.mkdir(exist_ok=True)
     draft = path.with_suffix(".tmp")  # a process that reads the table meanwhile sees the old one or the new

@@ -12,7 +12,11 @@ Backward = TypeVar("Backward", bound=Callable[..., Any])
 
 def needs_gradient(*tensors: Tensor | None) -> bool:
     """Where this is false an op skips its `autograd.Function`, which costs host time."""
-    return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
+    if torch.is_grad_enabled():
+        for tensor in tensors:
+            if tensor is not None and tensor.requires_grad:
+                return True
+    return False
 
 
 def first_order(backward: Backward) -> Backward:

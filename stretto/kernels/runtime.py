@@ -2,7 +2,7 @@
 
 import functools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor
 
 P = ParamSpec("P")
 R = TypeVar("R")
+Launched = tuple[Any, tuple[int, ...], Iterable[Any]]  # of a short launch: the compiled kernel, grid and arguments
 
 LOG2_E = 1.4426950408889634
 _library = torch.library.Library("stretto", "FRAGMENT")
@@ -66,48 +67,51 @@ def dense(vector: Tensor | None) -> Tensor | None:
     return None if vector is None else vector.contiguous()
 
 
-def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, *args: Any, **options: Any) -> None:
+def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, *args: Any, **options: Any) -> Launched | None:
     """Run a kernel on the device of its first argument, which need not be the current one."""
     if 0 in grid:
-        return
+        return None
     if not first.is_cuda:
         with _interpreter_lock:
             kernel[grid](first, *args, **options)
-    elif (device := first.get_device()) == torch.cuda.current_device():
-        launch_on_current_device(kernel, grid, device, (first, *args), options)
-    else:
-        with torch.cuda.device(device):
-            kernel[grid](first, *args, **options)
+        return None
+    if (device := first.get_device()) == torch.cuda.current_device():
+        return launch_on_current_device(kernel, grid, device, (first, *args), options)
+    with torch.cuda.device(device):
+        return launch_on_current_device(kernel, grid, device, (first, *args), options)
 
 
 def launch_on_current_device(
     kernel: Any, grid: tuple[int, ...], device: int, args: tuple[Any, ...], options: dict[str, Any]
-) -> None:
+) -> Launched | None:
     """`kernel[grid](*args, **options)`, with less host time for a launch like an earlier one.
 
     Triton's own binder says what the arguments specialise to, and the key holds all that Triton's own key does.
     What is skipped is the metadata for hooks, the key's text, and a check that no global constant has changed.
     """
-    knobs = triton.knobs.runtime
-    if not (SHORT_LAUNCH and isinstance(kernel, triton.JITFunction)) or _is_observed(kernel, knobs):
+    if not SHORT_LAUNCH or is_observed() or not isinstance(kernel, triton.JITFunction) or kernel.pre_run_hooks:
         kernel[grid](*args, **options)
-        return
+        return None
     bound, specialization, rest = kernel.device_caches[device][-1](*args, **options)
-    key = (kernel.fn, device, *specialization, *rest.items())
+    key, grid = (kernel.fn, device, *specialization, *rest.items()), (*grid, 1, 1)[:3]
     compiled = _compiled.get(key)
     if compiled is None:
-        _compiled[key] = kernel[grid](*args, **options)
-        return
-    x, y, z = (*grid, 1, 1)[:3]
+        compiled = _compiled[key] = kernel[grid](*args, **options)
+    else:
+        run_compiled(compiled, grid, device, bound.values())
+    return compiled, grid, bound.values()
+
+
+def run_compiled(compiled: Any, grid: tuple[int, ...], device: int, arguments: Iterable[Any]) -> None:
     stream = triton.runtime.driver.active.get_current_stream(device)
-    compiled.run(x, y, z, stream, compiled.function, compiled.packed_metadata, None, None, None, *bound.values())
+    compiled.run(*grid, stream, compiled.function, compiled.packed_metadata, None, None, None, *arguments)
 
 
-def _is_observed(kernel: Any, knobs: Any) -> bool:
+def is_observed() -> bool:
     """Whether a profiler or a debugger is at work. They change what Triton compiles, or watch its launches."""
+    knobs = triton.knobs.runtime
     return bool(
-        kernel.pre_run_hooks
-        or getattr(knobs.launch_enter_hook, "calls", True)
+        getattr(knobs.launch_enter_hook, "calls", True)
         or getattr(knobs.launch_exit_hook, "calls", True)
         or knobs.debug
         or knobs.add_stages_inspection_hook

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 from stretto.kernels import backend, runtime
-from stretto.kernels.attention import Extents, Pattern, attend, attend_joint, attention
+from stretto.kernels.attention import Extents, Pattern, attend, attend_joint, attention, launch
 from stretto.nn.attention import scaled_dot_product_attention as sdpa
 from tests.compare import assert_as_accurate
 from tests.kernels.compiler import compile_launches
@@ -127,7 +127,7 @@ def test_a_second_derivative_is_refused(device):
         torch.autograd.grad(sdpa(q, q, q).sum(), q, create_graph=True)
 
 
-@pytest.mark.parametrize("fill", [None, -math.inf])
+@pytest.mark.parametrize("fill", [None, -math.inf, torch.finfo(torch.float16).min])
 def test_tiles_that_a_mask_rules_out_are_never_read(fill, device):
     """A weight of 0 would not cancel their NaN."""
     q, k = leaves(device, (1, 1, 5, 8), (1, 1, 192, 8), dtype=torch.float16)
@@ -145,6 +145,43 @@ def test_a_row_of_the_lowest_finite_value_attends_evenly(device):
     mask[0], mask[1, 3:] = torch.finfo(mask.dtype).min, torch.finfo(mask.dtype).min
     expected = results(lambda q, k, v: (q @ k.T / math.sqrt(8) + mask).softmax(1) @ v, q, k, v)
     torch.testing.assert_close(results(lambda *operands: sdpa(*operands, mask), q, k, v), expected)
+
+
+@pytest.mark.parametrize(
+    ("padding", "fill", "spans"),
+    [
+        (0, -65504.0, [[[0, 64], [0, 128], [0, 140]], [[0, 140], [64, 140], [128, 140]]]),
+        (3, torch.finfo(torch.float32).min, [[[0, 140], [3, 128], [3, 140]], [[0, 140], [0, 140], [0, 140]]]),
+    ],
+    ids=["causal", "left-padded"],
+)
+def test_faint_tiles_are_skipped_only_where_every_query_has_a_clear_key(padding, fill, spans, device):
+    """The mask is as transformers makes it. Padded queries have no clear key, and so attend to every key."""
+
+    def define(q, k, v):
+        return (q @ k.mT / math.sqrt(8) + mask).softmax(-1) @ v
+
+    inputs, place = leaves(device, *[(1, 1, 140, 8)] * 3), torch.arange(140, device=device)
+    mask = torch.where((place <= place[:, None]) & (place >= padding), 0, fill)[None, None]
+    exact = results(define, *(x.detach().double().requires_grad_() for x in inputs))
+    for triple in zip(results(lambda *x: sdpa(*x, mask), *inputs), results(define, *inputs), exact, strict=True):
+        assert_as_accurate(*triple, factor=3)
+    pattern = Pattern(mask)
+    surveyed = launch.attention(*inputs, True, True, pattern.tensors(), *pattern.settings())[-1]
+    assert surveyed[0, 0, :, :, ::3].tolist() == spans
+
+
+@pytest.mark.parametrize("hidden_by", ["causality", "lengths", "slopes"])
+def test_faint_keys_are_attended_where_something_else_hides_the_clear_ones(hidden_by, device):
+    q = torch.zeros(1, 1, 2, 8, device=device)
+    v = torch.ones(1, 1, 70, 8, device=device).index_fill_(2, torch.tensor([69], device=device), 0)
+    mask = torch.where(torch.arange(70, device=device) == 69, 0, -65504.0).view(1, 1, 1, 70)
+    options = {
+        "causality": dict(causal=True),
+        "lengths": dict(key_lengths=torch.full((1,), 9, dtype=torch.int32, device=device)),
+        "slopes": dict(slopes=torch.full((1,), 2000.0, device=device)),
+    }[hidden_by]
+    torch.testing.assert_close(attend(q, v, v, Pattern(mask, **options)), torch.ones_like(q))
 
 
 def test_rows_of_no_sequence_get_no_gradient_and_wrong_lengths_stay_inside(device):

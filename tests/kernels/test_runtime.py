@@ -28,7 +28,7 @@ def install_recording_driver(launches):
         return lambda *arguments: launches.append((metadata.hash, *arguments[:6], *arguments[9:]))
 
     utilities = SimpleNamespace(
-        get_device_properties=lambda device: {"max_shared_mem": 1 << 16},
+        get_device_properties=lambda device: {"max_shared_mem": 1 << 18},
         load_binary=lambda name, binary, shared, device: (object(), object(), 32, 0, 1024),
         unload_module=lambda module: None,
     )
@@ -74,10 +74,15 @@ def compare_launches():
     assert long_way.called
 
 
-@pytest.mark.skipif(not runtime.SHORT_LAUNCH, reason="this version of Triton launches in the ordinary way")
-def test_the_short_launch_compiles_and_passes_what_tritons_own_does():
-    script = f"from {__name__} import compare_launches; compare_launches()"
+def run_without_the_interpreter(function):
+    if not runtime.SHORT_LAUNCH:
+        pytest.skip("this version of Triton launches in the ordinary way")
+    script = f"from {function.__module__} import {function.__name__} as run; run()"
     subprocess.run([sys.executable, "-c", script], env=os.environ | {"TRITON_INTERPRET": "0"}, check=True)
+
+
+def test_the_short_launch_compiles_and_passes_what_tritons_own_does():
+    run_without_the_interpreter(compare_launches)
 
 
 def test_repeated_launches_follow_their_arguments(device):

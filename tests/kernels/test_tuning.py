@@ -15,7 +15,8 @@ from bench.tune import HALF, _search, attention, conv1d, norm, paged_attention, 
 from bench.tune import __main__ as tuner
 from stretto.cli.info import info
 from stretto.kernels import runtime, tuning
-from stretto.kernels.norm import launch
+from stretto.kernels.backend import record_paths
+from stretto.kernels.norm import is_small, launch
 from stretto.kernels.recurrent import plans as recurrent_plans
 from tests.kernels.compiler import GPUS, compile_launches
 
@@ -114,6 +115,7 @@ def clock(monkeypatch):
 
     monkeypatch.setattr(_search, "graphed", graphed)
     monkeypatch.setattr(tuner, "ON_GPU", True)
+    monkeypatch.setattr(norm, "EAGER_ROWS", [])
     return clock
 
 
@@ -142,15 +144,34 @@ def test_the_tuner_keeps_the_fastest_plan_that_is_right_and_fits(device, clock, 
     assert "warps=8, stages=1, programs=0) IS WRONG" in printed
     assert launch.plan(40, 2, False, gpu).warps == 4
     table = json.loads(tuning.table_path(gpu).read_text())
-    assert list(table["functions"]) == ["conv1d.dense_plan", "norm.plan"]
+    assert list(table["functions"]) == ["conv1d.dense_plan", "norm.handover", "norm.plan"]
     assert table["functions"]["norm.plan"]["measured_with"]["triton"] == triton.__version__
     assert table["functions"]["norm.plan"]["entries"][0]["speedup"] == 4
     info(str(device), "float16")
-    assert f"1 tuned in {tuning.table_path(gpu)}" in capsys.readouterr().out
+    assert f"5 tuned in {tuning.table_path(gpu)}" in capsys.readouterr().out
 
     clock.seconds = lambda options: 1 - options["num_warps"] / 1000
     tuner.main(["norm", "--jobs", "1"])
     assert launch.plan(40, 2, False, gpu).warps == 1
+
+
+def test_the_tuner_hands_norms_to_torch_up_to_where_it_is_the_faster(device, clock, monkeypatch):
+    """We take 3 seconds, or 7 with backward. torch takes a second a row."""
+
+    def eager(call, repeats):
+        with record_paths() as ours:
+            result = call()
+        trains = isinstance(result, tuple)
+        return lambda: (7 if trains else 3) if ours else len(result[0] if trains else result)
+
+    monkeypatch.setattr(norm, "eager", eager)
+    monkeypatch.setattr(norm, "EAGER_ROWS", [2, 4, 8])
+    monkeypatch.setattr(_search, "tune", lambda op, jobs: [])
+    x = torch.ones(8, norm.EAGER_WIDTH, device=device)
+    assert is_small(x)
+    tuner.main(["norm"])
+    assert [is_small(x[:rows]) for rows in (1, 4, 8)] == [True, False, False]
+    assert [is_small(x[:rows].requires_grad_()) for rows in (1, 4, 8)] == [True, True, False]
 
 
 def test_a_rule_that_is_wrong_stops_the_tuner(device, clock, monkeypatch):

@@ -1,7 +1,7 @@
 """Allocation and launches. An operator takes no record, so a `Pattern` arrives as its tensors and then its settings."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -12,10 +12,11 @@ from stretto.kernels.attention.backward import bias_gradient_kernel, key_gradien
 from stretto.kernels.attention.forward import attention_kernel
 from stretto.kernels.attention.kernel import Statistics
 from stretto.kernels.attention.operands import Operands, is_additive, is_surveyed, shape_of, strides_of, tma_geometry
-from stretto.kernels.attention.plans import Plan
+from stretto.kernels.attention.plans import Plan, gluon_is_checked
 from stretto.kernels.attention.reference import Pattern, split_heads
 from stretto.kernels.attention.scoring import SURVEY_TILE
 from stretto.kernels.attention.survey import survey_kernel
+from stretto.kernels.replay import Launch, replayed
 
 
 def _laid_out_like(x: Tensor, size: int, cleared: bool) -> Tensor:
@@ -62,36 +63,54 @@ def attention(
     scale: float, dropout: float, causal: bool, window: int | None, bottom_right: bool, longest: int, longest_keys: int,
 ) -> list[Tensor]:  # fmt: skip
     """The output and, if it `trains`, what the backward pass needs. `cleared` zeroes packed rows of no sequence."""
-    pattern = Pattern._make((*tensors, scale, dropout, causal, window, bottom_right, longest, longest_keys))
-    outputs, mask = _outputs(q, k, v, trains, cleared, tensors), pattern.mask
+    outputs, mask = _outputs(q, k, v, trains, cleared, tensors), tensors[0]
     out, lse, top, spans = _unpack(outputs, mask) if trains else (outputs[0], None, None, None)
     if not trains and mask is not None and is_surveyed(mask):
         spans = _spans(q, k, mask)
+    settings = (scale, dropout, causal, window, bottom_right, longest, longest_keys)
+    _forward((q, k, v, out, lse, top, spans, *tensors), *settings, gluon_is_checked())
+    return outputs
+
+
+@replayed
+def _forward(
+    launch: Launch, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor | None, top: Tensor | None,
+    spans: Tensor | None, *rest: Any,
+) -> None:  # fmt: skip
+    """`rest` is a pattern's fields, and then whether the Gluon kernel may run."""
+    pattern, gluon = Pattern._make(rest[:-1]), rest[-1]
     call = Operands(q, k, v, pattern, spans)
     if spans is not None:
-        entries, heads, _, tiles, _ = spans.shape
-        grid = (entries * heads * tiles, 1 + trains)
-        runtime.launch(survey_kernel, grid, spans, call.scoring, call.query_rows, call.key_rows, tiles)
+        _survey(launch, call, spans, trains=lse is not None)
     statistics = Statistics(lse, top, None, None if lse is None else lse.shape[2])
-    if plan := call.hopper_plan():
-        _forward_on_hopper(call, plan, out, statistics)
-        return outputs
+    if gluon and (plan := call.hopper_plan()):
+        return _forward_on_hopper(launch, call, plan, out, statistics)
     plan = call.plan("forward")
     tiles = runtime.ceil_div(call.longest, plan.tile)
-    runtime.launch(
+    launch(
         attention_kernel, (call.sequences * call.heads * tiles,),
         q, k, v, out, *map(strides_of, (q, k, v, out)), *call.descriptors(plan, k, v), statistics,
         runtime.dense(pattern.pages), *call.shared, tiles, **call.options(plan),
     )  # fmt: skip
-    return outputs
 
 
-def _forward_on_hopper(call: Operands, plan: Plan, out: Tensor, statistics: Statistics) -> None:
+def _survey(launch: Launch, call: Operands, spans: Tensor, trains: bool) -> None:
+    """With `faint` values to skip, the keys' spans depend on the queries', and so take a launch of their own."""
+    entries, heads, _, tiles, _ = spans.shape
+    faint = call.skips_faint_values()
+    for first_side, sides in [(0, 1), (1, 1)] if faint and trains else [(0, 1 + trains)]:
+        launch(
+            survey_kernel, (entries * heads * tiles, sides), spans, call.scoring, call.query_rows, call.key_rows, tiles,
+            first_side, SKIP_FAINT=faint,
+        )  # fmt: skip
+
+
+def _forward_on_hopper(launch: Launch, call: Operands, plan: Plan, out: Tensor, statistics: Statistics) -> None:
     from stretto.kernels.attention import hopper  # it need only import on the versions that use it
 
     operands = ((call.q, plan.tile), (call.k, plan.step), (call.v, plan.step))
     tiles = runtime.ceil_div(call.longest, plan.tile)
-    runtime.launch(
+    launch(
         hopper.hopper_kernel, (call.sequences * call.heads * tiles,),
         out, strides_of(out), *(hopper.descriptor(x, *tma_geometry(x, rows)) for x, rows in operands), statistics,
         *call.shared, tiles, STAGES=plan.stages, **call.options(plan),
@@ -115,44 +134,63 @@ def attention_backward(
     """Gradients of `inputs`, which are q, k and v or the one tensor that holds them, and then of those that are
     `wanted` among the mask, the slopes and the table.
     """
-    pattern = Pattern._make((*tensors, scale, dropout, causal, window, bottom_right, longest, longest_keys))
-    out, lse, top, spans = _unpack(saved, pattern.mask)
+    settings = (scale, dropout, causal, window, bottom_right, longest, longest_keys)
+    out, lse, top, spans = _unpack(saved, tensors[0])
     gradients = _gradients(grad_out, inputs, saved, wanted, tensors)
     q, k, v = inputs if len(inputs) == 3 else split_heads(inputs[0], out.shape[1])
     grad_q, grad_k, grad_v = gradients[:3] if len(inputs) == 3 else split_heads(gradients[0], out.shape[1])
     if grad_out.stride(-1) != 1:  # every tile of keys reads it again, so one copy pays for wide loads
         grad_out = grad_out.contiguous()
-    call, operands = Operands(q, k, v, pattern, spans), (q, k, v, grad_out)
-    statistics = Statistics(lse, top, _statistic(q), lse.shape[2])
-    shared: tuple[Any, ...] = (*operands, *map(strides_of, operands), statistics, *call.shared)
+    known: tuple[Any, ...] = (q, k, v, grad_out, lse, top, _statistic(q), spans, *tensors)
+    _backward((out, grad_q, grad_k, grad_v, *known), *settings, any(wanted))
+    if any(wanted):
+        _bias_gradients(iter(gradients[len(inputs) :]), wanted, *_shared(*known, *settings))
+    return gradients
 
+
+def _shared(
+    q: Tensor, k: Tensor, v: Tensor, grad_out: Tensor, lse: Tensor, top: Tensor | None, delta: Tensor,
+    spans: Tensor | None, *pattern: Any,
+) -> tuple[Operands, tuple[Any, ...], Tensor]:  # fmt: skip
+    """The call, the arguments with which every backward kernel begins, and the output's gradient."""
+    call, operands = Operands(q, k, v, Pattern._make(pattern), spans), (q, k, v, grad_out)
+    statistics = Statistics(lse, top, delta, lse.shape[2])
+    return call, (*operands, *map(strides_of, operands), statistics, *call.shared), grad_out
+
+
+@replayed
+def _backward(launch: Launch, out: Tensor, grad_q: Tensor, grad_k: Tensor, grad_v: Tensor, *rest: Any) -> None:
+    """`rest` is the arguments of `_shared`, and then whether a bias is learned."""
+    (call, shared, grad_out), learns = _shared(*rest[:-1]), rest[-1]
     plan = call.plan("queries")
     tiles = runtime.ceil_div(call.longest, plan.tile)
-    runtime.launch(
+    launch(
         query_gradient_kernel, (call.sequences * call.heads * tiles,),
-        *shared, out, grad_q, strides_of(out), strides_of(grad_q), *call.descriptors(plan, k, v), tiles,
-        REFINE=any(wanted), **call.options(plan, grad_out),
+        *shared, out, grad_q, strides_of(out), strides_of(grad_q), *call.descriptors(plan, call.k, call.v), tiles,
+        REFINE=learns, **call.options(plan, grad_out),
     )  # fmt: skip
     plan = call.plan("keys")
     tiles = runtime.ceil_div(call.longest_keys, plan.tile)
-    runtime.launch(
+    launch(
         key_gradient_kernel, (call.sequences * call.key_heads * tiles,),
-        *shared, grad_k, grad_v, strides_of(grad_k), strides_of(grad_v), *call.descriptors(plan, q, grad_out), tiles,
-        **call.options(plan, grad_out),
+        *shared, grad_k, grad_v, strides_of(grad_k), strides_of(grad_v), *call.descriptors(plan, call.q, grad_out),
+        tiles, **call.options(plan, grad_out),
     )  # fmt: skip
 
-    biases = iter(gradients[len(inputs) :])
+
+def _bias_gradients(
+    biases: Iterator[Tensor], wanted: Sequence[bool], call: Operands, shared: Sequence[Any], grad_out: Tensor
+) -> None:
     if wanted[0]:
         _mask_gradient(next(biases), call, shared, grad_out)
     if wanted[1] or wanted[2]:
         by_offset = _offset_gradient(call, shared, grad_out)
         reach = by_offset.shape[1] // 2
-        offsets = torch.arange(-reach, reach + 1, device=q.device)
+        offsets = torch.arange(-reach, reach + 1, device=grad_out.device)
         if wanted[1]:
             next(biases).copy_(-(by_offset * offsets.abs()).sum(1))
         if wanted[2]:
             _fold_offsets(next(biases), by_offset)
-    return gradients
 
 
 def _count_splits(call: Operands, own: Sequence[int], summed: Sequence[int]) -> int:

@@ -78,6 +78,12 @@ class Operands:
         plain = self.pattern.mask is None and self.pattern.seed is None and not self.positional
         return plan if plan and plain and self.suits_tma(self.q, self.k, self.v) else None
 
+    def skips_faint_values(self) -> bool:
+        """The survey sees only the mask, so nothing else may hide or weaken the key that outweighs the faint ones."""
+        pattern = self.pattern
+        whole = pattern.query_lengths is None and pattern.key_lengths is None and self.scoring.ahead is None
+        return self.additive and whole and not self.positional
+
     def options(self, plan: plans.Plan, *others: Tensor) -> dict[str, Any]:
         """The launch's keywords. `others` are its further inputs whose strides we did not choose."""
         pattern, unit = self.pattern, 1

@@ -48,9 +48,13 @@ def plan(which: Pass, size: int, itemsize: int, elaborate: bool, mask: Mask | No
     return Plan(64, step, warps=4, stages=2, tma=hopper and block >= 64)
 
 
+def gluon_is_checked() -> bool:
+    return triton.__version__ in HOPPER_CHECKED_ON
+
+
 def hopper_plan(size: int, value_size: int, itemsize: int, gpu: runtime.Hardware) -> Plan | None:
     """The Gluon forward kernel's plan, where it has one."""
-    if triton.__version__ not in HOPPER_CHECKED_ON or gpu.capability != 90 or triton.knobs.runtime.interpret:
+    if gpu.capability != 90 or triton.knobs.runtime.interpret:
         return None
     if itemsize != 2 or not 32 < min(size, value_size) <= max(size, value_size) <= 128:
         return None

@@ -9,9 +9,10 @@ from stretto.kernels.checks import expect
 from stretto.kernels.dropout import check_dropout, draw_seed
 from stretto.kernels.norm import reference
 from stretto.kernels.norm.reference import Norm
-from stretto.kernels.operands import as_rows, dtype_limit, spread
+from stretto.kernels.operands import dtype_limit, spread
 
 if backend.HAS_TRITON:
+    from stretto.kernels import runtime
     from stretto.kernels.norm import launch
 
 
@@ -21,12 +22,9 @@ def normalize(x: Tensor, norm: Norm, *, dtype: torch.dtype | None = None, overla
     check_norm(norm, x.shape[-1])
     if not backend.use_kernel("norm", x, gain, bias, limit=dtype_limit(dtype), trains=True):
         return reference.normalize(x, norm, dtype)
-    rows = as_rows(x)
     if needs_gradient(x, gain, bias):
-        y = _Normalize.apply(rows, gain, bias, eps, centered, dtype)
-    else:
-        (y,) = launch.norm(rows, None, gain, bias, eps, centered, overlap, dtype)
-    return y if rows is x else y.view(x.shape)
+        return _Normalize.apply(x, gain, bias, eps, centered, dtype)
+    return launch.norm(x, None, gain, bias, eps, centered, overlap, dtype)[0]
 
 
 def add_and_normalize(
@@ -53,16 +51,24 @@ def add_and_normalize(
     if not backend.use_kernel("norm", *tensors, limit=dtype_limit(residual.dtype, dtype), trains=True):
         return reference.add_and_normalize(x, residual, norm, bias, dropout, dtype, post_norm)
     copies = post_norm and dtype is not None and dtype != torch.promote_types(x.dtype, residual.dtype)
-    operands, seed = (as_rows(x), as_rows(residual), *norm), draw_seed(dropout, x.device)
+    if residual is x and torch.compiler.is_compiling():  # it cannot trace a Function that is given one tensor twice
+        residual = x.view_as(x)
+    operands, seed = (x, residual, *norm), draw_seed(dropout, x.device)
     if needs_gradient(*tensors):
         outputs = _AddAndNormalize.apply(*operands, dtype, copies, post_norm, bias, seed, float(dropout))
     else:
         outputs = launch.norm(
             *operands, overlap and seed is None, dtype, copies, not post_norm, bias, seed, float(dropout)
         )
-    if x.ndim != 2:
-        outputs = [y.view(x.shape) for y in outputs]
     return outputs[0], outputs[-1]
+
+
+def is_small(x: Tensor) -> bool:
+    """Whether torch would be done with an eager norm of x, which is on a GPU, sooner than our kernel."""
+    if not backend.HAS_TRITON or torch.version.hip:
+        return False
+    trains = x.requires_grad and torch.is_grad_enabled()
+    return x.numel() < launch.handover(x.itemsize, trains, runtime.hardware(x.device)).elements
 
 
 def check_norm(norm: Norm, width: int) -> None:

@@ -10,6 +10,7 @@ from stretto.kernels.autograd import first_order, needs_gradient
 from stretto.kernels.recurrent.plans import plan_step
 from stretto.kernels.recurrent.reference import GATES, SLOTS, Weights
 from stretto.kernels.recurrent.step_kernel import step_backward_kernel, step_kernel
+from stretto.kernels.replay import Launch, replayed
 
 BACKWARD_ROWS, BACKWARD_UNITS = 4, 128
 
@@ -23,8 +24,9 @@ def step(cell: str, x: Tensor, h: Tensor, c: Tensor | None, weights: Weights) ->
 
 
 def _outputs(cell: str, save: bool, x: Tensor, h: Tensor, c: Tensor | None, *_: Any) -> list[Tensor]:
-    outputs = [x.new_empty(h.shape)] if c is None else [x.new_empty(h.shape), c.new_empty(h.shape)]
-    return [*outputs, x.new_empty((h.shape[0], SLOTS[cell] * h.shape[1]))] if save else outputs
+    rows, hidden = h.shape
+    outputs = [x.new_empty(rows, hidden)] if c is None else [x.new_empty(rows, hidden), c.new_empty(rows, hidden)]
+    return [*outputs, x.new_empty(rows, SLOTS[cell] * hidden)] if save else outputs
 
 
 @runtime.register(_outputs)
@@ -40,19 +42,24 @@ def recurrent_step(
     bias_hh: Tensor | None,
 ) -> list[Tensor]:
     """Returns the new state or states, and with `save` the pre-activations."""
-    rows, hidden = h.shape
+    outputs = _outputs(cell, save, x, h, c)
+    written = (outputs[0], None if c is None else outputs[1], outputs[-1] if save else None)
+    _step((x, h, c, weight_ih, weight_hh, bias_ih, bias_hh, *written), cell)
+    return outputs
+
+
+@replayed
+def _step(launch: Launch, x: Tensor, h: Tensor, *rest: Any) -> None:
+    """`rest` is the kernel's other tensors, and then the cell."""
+    (rows, hidden), cell = h.shape, rest[-1]
     precision = runtime.dot_precision(x.dtype)  # torch's cells run on cuBLAS, and obey its switch
     plan = plan_step(SLOTS[cell], hidden, rows, x.itemsize, precision == "tf32", runtime.hardware(x.device))
-    outputs = _outputs(cell, save, x, h, c)
-    runtime.launch(
+    launch(
         step_kernel, (runtime.ceil_div(rows, plan.rows) * runtime.ceil_div(hidden, plan.units),),
-        x, h.contiguous(), runtime.dense(c), weight_ih.contiguous(), weight_hh.contiguous(),
-        runtime.dense(bias_ih), runtime.dense(bias_hh), outputs[0], None if c is None else outputs[1],
-        outputs[-1] if save else None, rows, *x.stride(),
+        x, *map(runtime.dense, (h, *rest[:-1])), rows, *x.stride(),
         CELL=cell, GATES=GATES[cell], SLOTS=SLOTS[cell], INPUTS=x.shape[1], HIDDEN=hidden,
         ROWS=plan.rows, UNITS=plan.units, SLICE=plan.slice, PRECISION=precision,
     )  # fmt: skip
-    return outputs
 
 
 def _gradients(cell: str, pre: Tensor, entering: Tensor, *_: Any) -> list[Tensor]:
