@@ -1,18 +1,28 @@
+import functools
+import gc
 import importlib.metadata
 import platform
-from typing import Any
+import tempfile
+from pathlib import Path
 
 import pytest
 import torch
 
+from bench.checkpoints import write_checkpoint
 from bench.harness import ON_GPU, Clock, Run
-from bench.report import table
+from bench.report.results import Case
+from bench.report.tables import case_table
 
-_results: list[dict[str, Any]] = []
+_measured: list[Case] = []
+
+
+def pytest_addoption(parser):
+    parser.addoption("--rounds", type=int, help="Time this many rounds of each case, in place of its own number.")
 
 
 def pytest_collection_modifyitems(config, items):
     Run.quick = config.option.markexpr == "quick"
+    Run.rounds = config.option.rounds or (1 if Run.quick else None)
     for item in items:
         item.add_marker(pytest.mark.benchmark(timer=Clock.read))
         if not ON_GPU and item.get_closest_marker("gpu"):
@@ -21,10 +31,27 @@ def pytest_collection_modifyitems(config, items):
 
 @pytest.fixture(autouse=True)
 def _collect(request, benchmark):
+    gc.collect()  # the last case's models
+    torch.cuda.empty_cache()
     torch.manual_seed(0)
     yield
     if "seconds" in benchmark.extra_info:
-        _results.append({"name": request.node.name, "extra_info": benchmark.extra_info})
+        _measured.append(Case.from_saved(request.node.nodeid, benchmark.extra_info))
+
+
+@pytest.fixture(scope="session")
+def checkpoint():
+    """Gives the folder of a shape, with the head for a task. Each is written once."""
+    with tempfile.TemporaryDirectory() as root:
+
+        @functools.cache
+        def write(shape, task=None):
+            folder = Path(root, f"{shape}-{task}")
+            with torch.random.fork_rng():  # a case's inputs do not depend on which cases ran before it
+                write_checkpoint(folder, shape, task)
+            return folder
+
+        yield write
 
 
 def pytest_benchmark_update_machine_info(machine_info):
@@ -36,11 +63,11 @@ def pytest_benchmark_update_machine_info(machine_info):
         gpu=torch.cuda.get_device_name() if ON_GPU else None,
         cpu=f"{cpu}, {torch.get_num_threads()} threads",
         python=platform.python_version(),
-        cuda=torch.version.cuda,
-        **{name: installed.get(name) for name in ("torch", "triton", "transformers")},
+        cuda=torch.version.cuda if ON_GPU else None,
+        **{name: installed.get(name) for name in ("torch", "triton", "transformers", "sentence-transformers")},
     )
 
 
 def pytest_terminal_summary(terminalreporter):
-    if _results:
-        terminalreporter.write_line(table(_results))
+    if _measured:
+        terminalreporter.write_line(case_table(_measured, torch.cuda.get_device_name() if ON_GPU else None))

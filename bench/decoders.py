@@ -6,9 +6,10 @@ from typing import Any
 import torch
 import transformers
 
-from bench.harness import DEVICE, ON_GPU, limit, now
-from bench.twins import twins
-from stretto.models.cache import bytes_per_token
+from bench.harness import DEVICE, ON_GPU, now
+from bench.limits import passes_limit
+from bench.peers import padded
+from bench.twins import check_greedy, twins
 
 
 def _llama(
@@ -47,21 +48,14 @@ class Contest:
         """New ones each time, so that no prefix is ever found in the cache."""
         return [torch.randint(self.engine.model.spec.vocabulary, (length,)).tolist() for length in lengths]
 
-    @torch.no_grad()
     def check(self, rows: int, length: int) -> None:
-        """The engine's logprobs are transformers' for the same tokens, to within the dtype's rounding."""
         prompts = self.prompts([length] * rows)
         done = self.engine.generate(prompts, max_new_tokens=4, logprobs=0)[-1]
-        ids = torch.tensor([prompts[-1] + done.token_ids[:-1]], device=DEVICE)
-        expected = self.peer(ids, logits_to_keep=4).logits[0].float().log_softmax(-1)[range(4), done.token_ids]
-        # Another token's logprob would be lower by about 2 at least. bf16 drifts by tenths over 32 random layers.
-        tolerance = {torch.float32: 1e-3, torch.float16: 0.05, torch.bfloat16: 0.6}[self.engine.dtype]
-        torch.testing.assert_close(torch.tensor(done.logprobs), expected.cpu(), rtol=0, atol=tolerance)
+        check_greedy(self.peer, prompts[-1], done.token_ids, done.logprobs)
 
     def peer_times(self, prompts: Sequence[list[int]], new_tokens: int, options: dict[str, Any]) -> tuple[float, float]:
         """Seconds to transformers' first token, and from there to its last."""
-        rows = [torch.tensor(prompt) for prompt in prompts]
-        ids = torch.nn.utils.rnn.pad_sequence(rows, True, -1, "left").to(DEVICE)
+        batch = padded(prompts, DEVICE)
         stamps = [now()]
 
         def stamp_the_first(_: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
@@ -70,18 +64,10 @@ class Contest:
             return scores
 
         self.peer.generate(
-            ids.clamp(min=0), attention_mask=(ids >= 0).long(), max_new_tokens=new_tokens, do_sample=False,
-            pad_token_id=0, logits_processor=transformers.LogitsProcessorList([stamp_the_first]), **options,
+            **batch, max_new_tokens=new_tokens, do_sample=False, pad_token_id=0,
+            logits_processor=transformers.LogitsProcessorList([stamp_the_first]), **options,
         )  # fmt: skip
         return stamps[1] - stamps[0], now() - stamps[1]
 
     def least_seconds(self, passes: int, tokens: int, sampled: int, keys_read: int, keys_scored: int) -> float:
-        """The limit for `passes` reads of the weights, `tokens` through the body and `sampled` through the head."""
-        spec, dtype = self.spec, self.engine.dtype
-        body = sum(weight.numel() for weight in self.engine.model.body.blocks.parameters())
-        head, attention = (
-            self.engine.model.spec.vocabulary * spec.width,
-            2 * len(spec.layers) * spec.heads * spec.head_size,
-        )
-        moved = passes * (body + head) * dtype.itemsize + keys_read * bytes_per_token(spec, dtype)
-        return limit(dtype, moved, flops=2 * (tokens * body + sampled * head + keys_scored * attention))
+        return passes_limit(self.engine.model, passes, tokens, sampled, keys_read, keys_scored)

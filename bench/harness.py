@@ -1,6 +1,7 @@
 """Times Stretto and its peers turn by turn, and measures the limits of the device that they run on."""
 
 import functools
+import math
 import statistics
 import time
 from collections.abc import Callable, Container, Iterable, Mapping
@@ -15,12 +16,12 @@ from stretto.kernels.linear.product import product
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 ON_GPU = DEVICE.type == "cuda"
 
-
 Trial = Callable[[], float]  # runs once, and returns the seconds that count
 
 
 class Run:
     quick = False  # set for `-m quick`, which takes one round and leaves out the peers that take minutes to compile
+    rounds: int | None = None  # in place of each case's own number
 
 
 class Clock:
@@ -47,6 +48,19 @@ def eager(call: Callable[[], object], repeats: int = 1) -> Trial:
         for _ in range(repeats):
             call()
         return (now() - start) / repeats
+
+    return trial
+
+
+def sustained(call: Callable[[], object], seconds: float = 0.1) -> Trial:
+    """As `eager`, over as many calls as took about `seconds` the last time."""
+    repeats = 1
+
+    def trial() -> float:
+        nonlocal repeats
+        each = eager(call, repeats)()
+        repeats = math.ceil(seconds / each)
+        return each
 
     return trial
 
@@ -100,8 +114,9 @@ def race(
 ) -> None:
     """Time `trials["stretto"]` and its peers in alternation, since a card's speed drifts within a run.
 
-    Each is first warmed on the very work that is timed. Figures are medians. With `work`, they are shown as
-    `unit`s a second. `target` is the aim on an H100, in words, and is only ever shown.
+    Check the result first. Each contender is warmed on the very work that is timed. Figures are medians. With `work`,
+    they are shown as `unit`s a second. A contender named "our ..." is shown, but is no peer. `target` is a remark
+    beside the case: the targets that the report judges are in targets.py.
     """
     peers: dict[str, list[float]] = {name: [] for name in trials if name != OURS}
     out_of_memory = []
@@ -119,12 +134,23 @@ def race(
 
     trials[OURS]()
     run_peers()
-    benchmark.pedantic(run_ours, setup=run_peers, rounds=1 if Run.quick else rounds)
+    benchmark.pedantic(run_ours, setup=run_peers, rounds=Run.rounds or rounds)
     seconds = {OURS: benchmark.stats["median"]} | {name: statistics.median(times[1:]) for name, times in peers.items()}
-    benchmark.extra_info.update(
-        seconds=seconds, out_of_memory=out_of_memory, work=work, unit=unit, least_seconds=least_seconds, target=target
-    )
+    benchmark.extra_info.update(seconds=seconds, work=work, unit=unit, least_seconds=least_seconds)
+    if target:
+        note(benchmark, "aim", target)
+    if out_of_memory:
+        note(benchmark, "out of memory", ", ".join(out_of_memory))
 
 
-def cases(listed: Iterable[tuple[Any, ...]], quick: Container[tuple[Any, ...]]) -> list[Any]:
-    return [pytest.param(*case, marks=[pytest.mark.quick] if case in quick else []) for case in listed]
+def note(benchmark: Any, label: str, text: str) -> None:
+    """Show a further figure beside the case."""
+    benchmark.extra_info.setdefault("notes", {})[label] = text
+
+
+def cases(listed: Iterable[tuple[Any, ...] | str], quick: Container[tuple[Any, ...] | str]) -> list[Any]:
+    """For `parametrize`, with those that `make gpu-check` runs marked. A case is a tuple of arguments, or a name."""
+    return [
+        pytest.param(*([case] if isinstance(case, str) else case), marks=[pytest.mark.quick] if case in quick else [])
+        for case in listed
+    ]

@@ -4,7 +4,9 @@ import asyncio
 import json
 import time
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+Fields = dict[str, Any]
 
 
 class Timeline(NamedTuple):
@@ -25,32 +27,29 @@ class Timeline(NamedTuple):
             yield arrived - before, len(tokens)
 
 
-def run_clients(port: int, prompts: Sequence[Sequence[list[int]]], new_tokens: int, timeout: float) -> list[Timeline]:
-    """One client for each list of prompts. It sends the next as soon as it has the last one's reply."""
+def run_clients(port: int, path: str, requests: Sequence[Sequence[Fields]], timeout: float) -> list[Timeline]:
+    """One client for each list of requests. It sends the next as soon as it has the last one's reply."""
 
     async def everyone() -> list[list[Timeline]]:
         async with asyncio.timeout(timeout):
-            return await asyncio.gather(*(_client(port, own, new_tokens) for own in prompts))
+            return await asyncio.gather(*(_client(port, path, own) for own in requests))
 
     return [timeline for own in asyncio.run(everyone()) for timeline in own]
 
 
-async def _client(port: int, prompts: Sequence[list[int]], new_tokens: int) -> list[Timeline]:
+async def _client(port: int, path: str, requests: Sequence[Fields]) -> list[Timeline]:
     reader, writer = await asyncio.open_connection("127.0.0.1", port)
     timelines = []
-    for prompt in prompts:
-        fields = dict(prompt=prompt, max_tokens=new_tokens, temperature=0, stream=True, return_token_ids=True)
-        body = json.dumps(fields).encode()
+    for fields in requests:
+        body = json.dumps(fields | dict(temperature=0, stream=True, return_token_ids=True)).encode()
         timelines.append(timeline := Timeline(time.perf_counter(), []))
-        writer.write(
-            b"POST /v1/completions HTTP/1.1\r\nhost: localhost\r\ncontent-length: %d\r\n\r\n%b" % (len(body), body)
-        )
+        writer.write(f"POST {path} HTTP/1.1\r\nhost: localhost\r\ncontent-length: {len(body)}\r\n\r\n".encode() + body)
         if not (head := await reader.readuntil(b"\r\n\r\n")).startswith(b"HTTP/1.1 200"):
             raise RuntimeError(head.decode())
         while size := int(await reader.readline(), 16):
             for event in (await reader.readexactly(size + 2)).split(b"\n\n"):
-                if event.startswith(b"data: {"):
-                    timeline.chunks.append((time.perf_counter(), json.loads(event[6:])["choices"][0]["token_ids"]))
+                if event.startswith(b"data: {") and (tokens := json.loads(event[6:])["choices"][0].get("token_ids")):
+                    timeline.chunks.append((time.perf_counter(), tokens))
         await reader.readline()
     writer.close()
     return timelines

@@ -7,14 +7,12 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
-import triton
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
-from bench.harness import DEVICE, eager, graphed
-from bench.passes import HALF, check_agreement, compiled, leaf, race_passes
+from bench.harness import DEVICE, cases, graphed, sustained
+from bench.passes import HALF, both_passes, in_torch, leaf, race_passes
 from bench.report import OURS
-from stretto.kernels.attention import plans
 from stretto.nn.attention import scaled_dot_product_attention
 
 pytestmark = pytest.mark.gpu
@@ -27,12 +25,13 @@ BACKENDS = {
 }
 MOST_SCORES = 1 << 28  # beyond this the math backend is left out: each graph of it would keep many gigabytes
 
-# [batch, heads, length, size] and causality, with the targets forward and with backward.
-AIMED = {((32, 12, 512, 64), False): ("1.1x", "1.1x"), ((4, 16, 4096, 128), True): ("1.0x", "0.95x")}
-ODD = [((8, 12, 1024, 64), True), ((64, 12, 197, 64), False), ((2, 8, 4001, 40), False), ((2, 8, 3000, 256), True)]
+# Batch, heads, length and head size, and whether the scores are "full" or "causal".
+SIZES = ("batch", "heads", "length", "size", "scores")
+AIMED = [(32, 12, 512, 64, "full"), (4, 16, 4096, 128, "causal")]
+GPT2 = (8, 12, 1024, 64, "causal")
+ODD = [(64, 12, 197, 64, "full"), (2, 8, 4001, 40, "full"), (2, 8, 3000, 256, "causal")]
 PADDED = (64, 12, 512, 64)
 
-passes = pytest.mark.parametrize("backward", [False, True], ids=["forward", "with-backward"])
 device_time = functools.partial(graphed, repeats=5)
 
 
@@ -62,7 +61,7 @@ def peers(stock, inputs):
     named = {name: through(backend, stock) for name, backend in BACKENDS.items()}
     if q.shape[:-1].numel() * k.shape[-2] > MOST_SCORES:
         del named["math"]
-    return {"eager": stock, "compiled": compiled(stock)} | {name: f for name, f in named.items() if takes(f, inputs)}
+    return in_torch(stock) | {name: f for name, f in named.items() if takes(f, inputs)}
 
 
 def flex(allowed, batch, length):
@@ -72,13 +71,8 @@ def flex(allowed, batch, length):
     return {"FlexAttention": lambda q, k, v: function(q, k, v, block_mask=blocks, enable_gqa=True)}
 
 
-def flops(shape, scores_a_head, backward):
-    """Two products forward, and five more backward."""
-    return 2 * shape[1] * shape[3] * float(scores_a_head) * (7 if backward else 2)
-
-
-def dense(shape, causal, key_heads=None, dtype=HALF):
-    batch, heads, length, size = shape
+def dense(batch, heads, length, size, scores, key_heads=None, dtype=HALF):
+    shape, causal = (batch, heads, length, size), scores == "causal"
     inputs = [leaf(*shape, dtype=dtype), *(leaf(batch, key_heads or heads, length, size, dtype=dtype) for _ in "kv")]
     options = dict(is_causal=causal, enable_gqa=key_heads is not None)
     functions = {OURS: functools.partial(scaled_dot_product_attention, **options)}
@@ -87,91 +81,82 @@ def dense(shape, causal, key_heads=None, dtype=HALF):
     return functions, inputs, batch * length**2 / (1 + causal)
 
 
-def run(benchmark, functions, inputs, scores_a_head, backward, target=None):
-    check_agreement(functions, inputs, backward)
-    work = flops(inputs[0].shape, scores_a_head, backward)
-    race_passes(benchmark, functions, inputs, backward, timer=device_time, flops=work, target=target)
+def race_attention(benchmark, functions, inputs, scores_a_head, backward, timer=device_time, **options):
+    """The limit is of two products forward, and five more backward."""
+    _, heads, _, size = inputs[0].shape
+    flops = 2 * heads * size * float(scores_a_head) * (7 if backward else 2)
+    race_passes(benchmark, functions, inputs, backward, timer=timer, flops=flops, **options)
 
 
-@passes
-@pytest.mark.parametrize("case", [*(pytest.param(case, marks=pytest.mark.quick) for case in AIMED), *ODD], ids=str)
-def test_attention(case, backward, benchmark):
-    run(benchmark, *dense(*case), backward, AIMED[case][backward] if case in AIMED else None)
+@both_passes
+@pytest.mark.parametrize(SIZES, cases([*AIMED, GPT2, *ODD], quick=AIMED))
+def test_attention(batch, heads, length, size, scores, backward, benchmark):
+    race_attention(benchmark, *dense(batch, heads, length, size, scores), backward)
 
 
-@passes
-def test_grouped_heads(backward, benchmark):
-    run(benchmark, *dense((2, 32, 4096, 128), True, key_heads=8), backward)
+@both_passes
+def test_attention_grouped_heads(backward, benchmark):
+    race_attention(benchmark, *dense(2, 32, 4096, 128, "causal", key_heads=8), backward)
 
 
-@passes
-def test_float32(backward, benchmark):
-    functions, inputs, _ = dense((8, 12, 512, 64), False, dtype=torch.float32)
-    check_agreement(functions, inputs, backward)
-    race_passes(benchmark, functions, inputs, backward, timer=device_time)
+@both_passes
+def test_attention_float32(backward, benchmark):
+    race_attention(benchmark, *dense(8, 12, 512, 64, "full", dtype=torch.float32), backward)
 
 
 @pytest.mark.quick
-@pytest.mark.parametrize("case", [*AIMED, ODD[0]], ids=str)
-def test_gluon_plan(case, benchmark):
+@pytest.mark.parametrize(SIZES, [*AIMED, GPT2])
+def test_attention_gluon_plan(batch, heads, length, size, scores, benchmark):
     """The Gluon forward kernel, whether or not this Triton is in `plans.HOPPER_CHECKED_ON`, beside the portable one."""
     if torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs Hopper")
-    functions, inputs, scores = dense(*case)
+    functions, *work = dense(batch, heads, length, size, scores)
     ours = functions[OURS]
-    functions["our portable kernel"] = mock.patch.object(plans, "HOPPER_CHECKED_ON", ())(lambda *x: ours(*x))
-    functions[OURS] = mock.patch.object(plans, "HOPPER_CHECKED_ON", (triton.__version__,))(lambda *x: ours(*x))
-    run(benchmark, functions, inputs, scores, False, AIMED[case][0] if case in AIMED else None)
+    for name, versions in {"our portable kernel": (), OURS: (pytest.importorskip("triton").__version__,)}.items():
+        functions[name] = mock.patch("stretto.kernels.attention.plans.HOPPER_CHECKED_ON", versions)(lambda *x: ours(*x))
+    race_attention(benchmark, functions, *work, backward=False)
 
 
-@passes
+@both_passes
 @pytest.mark.quick
 @pytest.mark.parametrize("given", ["key-mask", "lengths"])
-def test_padded_batch(given, backward, benchmark):
+def test_attention_padded(given, backward, benchmark):
     """Lengths are drawn from 32 to the full length. torch gets a key mask, and so also attends from padded queries."""
     batch, _, length, _ = PADDED
     inputs, lengths = [leaf(*PADDED) for _ in "qkv"], torch.randint(32, length + 1, (batch,), device=DEVICE).int()
     mask = (torch.arange(length, device=DEVICE) < lengths[:, None])[:, None, None]
     functions = peers(lambda *operands: F.scaled_dot_product_attention(*operands, mask), inputs)
     functions |= flex(lambda b, h, query, key: key < lengths[b], batch, length)
+    moved = inputs[0].nbytes * float(mask.float().mean()) * (12 if backward else 4)  # padding need not be touched
     if given == "key-mask":
         functions[OURS] = functools.partial(scaled_dot_product_attention, attn_mask=mask)
-        run(benchmark, functions, inputs, lengths.sum() * length, backward, "2x")
+        race_attention(benchmark, functions, inputs, lengths.sum() * length, backward, bytes_moved=moved)
         return
     functions[OURS] = functools.partial(scaled_dot_product_attention, query_lengths=lengths, key_lengths=lengths)
-    check_agreement({name: lambda *x, f=f: f(*x) * mask.mT for name, f in functions.items()}, inputs, backward)
-    work, target = flops(PADDED, lengths.square().sum(), backward), "2.5x" if backward else "3x"
-    race_passes(benchmark, functions, inputs, backward, timer=device_time, flops=work, target=target)
+    checked = {name: lambda *x, f=f: f(*x) * mask.mT for name, f in functions.items()}
+    race_attention(benchmark, functions, inputs, lengths.square().sum(), backward, bytes_moved=moved, checked=checked)
 
 
-@passes
-@pytest.mark.parametrize("shape", [(32, 12, 512, 64), (1024, 6, 49, 32)], ids=str)
-def test_learned_bias(shape, backward, benchmark):
-    batch, heads, length, _ = shape
-    inputs = [*(leaf(*shape) for _ in "qkv"), leaf(1, heads, length, length)]
+@both_passes
+@pytest.mark.parametrize(SIZES[:4], [(32, 12, 512, 64), (1024, 6, 49, 32)])
+def test_attention_learned_bias(batch, heads, length, size, backward, benchmark):
+    inputs = [*(leaf(batch, heads, length, size) for _ in "qkv"), leaf(1, heads, length, length)]
     functions = {OURS: scaled_dot_product_attention} | peers(lambda *x: F.scaled_dot_product_attention(*x), inputs)
-    run(benchmark, functions, inputs, batch * length**2, backward)
+    race_attention(benchmark, functions, inputs, batch * length**2, backward)
 
 
-@passes
-def test_dropout(backward, benchmark):
-    """Each draws its own mask, so results are compared without it."""
-
+@both_passes
+def test_attention_dropout(backward, benchmark):
     def contenders(rate):
         stock = peers(lambda *operands: F.scaled_dot_product_attention(*operands, dropout_p=rate), inputs)
         return {OURS: functools.partial(scaled_dot_product_attention, dropout_p=rate)} | stock
 
     batch, _, length, _ = PADDED
     inputs = [leaf(*PADDED) for _ in "qkv"]
-    check_agreement(contenders(0.0), inputs, backward)
-    work = flops(PADDED, batch * length**2, backward)
-    race_passes(benchmark, contenders(0.1), inputs, backward, timer=device_time, flops=work)
+    race_attention(benchmark, contenders(0.1), inputs, batch * length**2, backward, checked=contenders(0.0))
 
 
-@passes
+@both_passes
 @pytest.mark.quick
 def test_small_attention_host_time(backward, benchmark):
-    functions, inputs, _ = dense((1, 12, 32, 64), False)
-    check_agreement(functions, inputs, backward)
-    timer = functools.partial(eager, repeats=1000)
-    race_passes(benchmark, functions, inputs, backward, timer=timer, target="within 1.15x of torch")
+    race_attention(benchmark, *dense(1, 12, 32, 64, "full"), backward, timer=sustained)

@@ -6,8 +6,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from bench.harness import DEVICE, eager
-from bench.passes import HALF, check_agreement, compiled, leaf, liger, race_passes
+from bench.harness import DEVICE
+from bench.passes import HALF, both_passes, in_torch, leaf, liger, race_passes
 from bench.report import OURS
 from stretto.kernels.activation import activate
 from stretto.kernels.norm import Norm, add_and_normalize
@@ -15,20 +15,19 @@ from stretto.kernels.rotary import Rotation, rotate_and_store
 from stretto.kernels.rotary.reference import rotate
 from stretto.nn.loss import cross_entropy, linear_cross_entropy
 
-pytestmark = [pytest.mark.gpu, pytest.mark.parametrize("backward", [False, True], ids=["forward", "with-backward"])]
+pytestmark = [pytest.mark.gpu, both_passes]
 
 TOKENS = 32768
 
 
 def contenders(ours, stock, **settings):
     ours, stock = (functools.partial(function, **settings) for function in (ours, stock))
-    return {OURS: ours, "eager": stock, "compiled": compiled(stock)}
+    return {OURS: ours} | in_torch(stock)
 
 
-def race_with_dropout(benchmark, ours, stock, inputs, backward, bytes_moved):
-    """Each draws its own mask, so results are compared without dropout."""
-    check_agreement(contenders(ours, stock, dropout=0.0), inputs, backward)
-    race_passes(benchmark, contenders(ours, stock, dropout=0.1), inputs, backward, bytes_moved=bytes_moved)
+def race_with_dropout(benchmark, ours, stock, inputs, backward, **limits):
+    checked, timed = (contenders(ours, stock, dropout=rate) for rate in (0.0, 0.1))
+    race_passes(benchmark, timed, inputs, backward, checked=checked, **limits)
 
 
 @pytest.mark.parametrize("post_norm", [False, True], ids=["pre-norm", "post-norm"])
@@ -46,7 +45,7 @@ def test_residual_dropout_norm(post_norm, backward, benchmark):
 
     inputs = [leaf(TOKENS, 768), *(leaf(*shape, dtype=torch.float32) for shape in [(TOKENS, 768), (768,), (768,)])]
     each = 28 + 4 * post_norm if backward else 12
-    race_with_dropout(benchmark, ours, stock, inputs, backward, each * TOKENS * 768)
+    race_with_dropout(benchmark, ours, stock, inputs, backward, bytes_moved=each * TOKENS * 768)
 
 
 def test_bias_gelu_dropout(backward, benchmark):
@@ -56,8 +55,7 @@ def test_bias_gelu_dropout(backward, benchmark):
     def stock(x, bias, dropout):
         return F.dropout(F.gelu(x + bias), dropout)
 
-    inputs = [leaf(TOKENS, 3072), leaf(3072)]
-    race_with_dropout(benchmark, ours, stock, inputs, backward, inputs[0].nbytes * (5 if backward else 2))
+    race_with_dropout(benchmark, ours, stock, [leaf(TOKENS, 3072), leaf(3072)], backward)
 
 
 def test_gated_silu(backward, benchmark):
@@ -68,8 +66,7 @@ def test_gated_silu(backward, benchmark):
     functions, inputs = contenders(lambda x: activate(x, "silu", gated=True), stock), [leaf(TOKENS // 4, 16384)]
     if peer := liger():
         functions["Liger"] = lambda x: peer.liger_swiglu(*x.chunk(2, 1))
-    check_agreement(functions, inputs, backward)
-    race_passes(benchmark, functions, inputs, backward, bytes_moved=inputs[0].nbytes * (4 if backward else 1.5))
+    race_passes(benchmark, functions, inputs, backward)
 
 
 def test_head_norm_and_rotary(backward, benchmark):
@@ -86,7 +83,6 @@ def test_head_norm_and_rotary(backward, benchmark):
         return *rotate(qk, 16, positions, Rotation(table, *gains, 1e-6)).split([16, 8], 1), v
 
     functions, inputs = contenders(ours, stock), [leaf(TOKENS, 32, 128), leaf(128), leaf(128)]
-    check_agreement(functions, inputs, backward)
     race_passes(benchmark, functions, inputs, backward, bytes_moved=inputs[0].nbytes * (4.25 if backward else 1.5))
 
 
@@ -96,8 +92,7 @@ def test_cross_entropy(classes, backward, benchmark):
     functions = contenders(cross_entropy, F.cross_entropy, target=labels)
     if peer := liger():
         functions["Liger"] = lambda logits: peer.liger_cross_entropy(logits, labels)
-    check_agreement(functions, inputs, backward)
-    race_passes(benchmark, functions, inputs, backward, bytes_moved=inputs[0].nbytes * (3 if backward else 1))
+    race_passes(benchmark, functions, inputs, backward)
 
 
 @pytest.mark.parametrize(("width", "classes"), [(768, 50304), (768, 50257), (2048, 128256)])
@@ -114,6 +109,5 @@ def test_linear_cross_entropy(width, classes, backward, benchmark):
     functions = contenders(linear_cross_entropy, stock, target=labels)
     if peer := liger():
         functions["Liger"] = lambda x, weight: peer.liger_fused_linear_cross_entropy(x, weight, labels).float()
-    check_agreement(functions, inputs, backward)
     flops = (6 if backward else 2) * rows * width * classes
-    race_passes(benchmark, functions, inputs, backward, timer=functools.partial(eager, repeats=2), flops=flops)
+    race_passes(benchmark, functions, inputs, backward, flops=flops)

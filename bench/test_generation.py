@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import gc
 import time
 
 import pytest
@@ -10,10 +9,10 @@ import torch
 
 from bench.decoders import Contest
 from bench.harness import ON_GPU, Run, cases, eager, now, race
+from bench.limits import generation_limit
 from bench.report import OURS
 
 NEW_TOKENS = 256 if ON_GPU else 32
-TARGETS = {("gpt2", 1, 128): "5,000", ("1b", 1, 128): "1,050", ("8b", 1, 128): "190", ("1b", 16, 128): "14,500"}
 
 if ON_GPU:
     CONTEXTS = {"gpt2": (128, 700), "1b": (128, 2048, 8192), "8b": (128, 2048, 8192)}
@@ -21,13 +20,13 @@ if ON_GPU:
     DECODE.remove(("8b", 64, 8192))  # its cache alone is 70 GB
     DECODE += [("0.6b", 3, 333), ("135m", 27, 1500)]  # sizes that no plan was made for
     PREFILL = [("gpt2", 1, 37), ("gpt2", 16, 1000), ("1b", 1, 2048), ("8b", 1, 8192)]
-    OFFLINE = {"0.6b": (256, 100, 1024, "19,000"), "8b": (1024, 128, 128, "17,000")}
+    OFFLINE = [("0.6b", 256, 100, 1024), ("8b", 1024, 128, 128), ("135m", 77, 5, 300)]
 else:
-    DECODE = [(shape, rows, 128 if rows < 64 else 32) for shape in ("gpt2", "135m") for rows in (1, 4, 16, 64)]
-    DECODE += [("gpt2", 1, 900), ("135m", 1, 2048)]
-    PREFILL = [("gpt2", 1, 37), ("gpt2", 1, 1000), ("135m", 1, 37), ("135m", 1, 2048)]
-    OFFLINE = {"gpt2": (32, 16, 96, None), "135m": (32, 16, 96, None)}
-QUICK = [*TARGETS, ("gpt2", 16, 1000)]
+    DECODE = [("gpt2", 1, 128), ("gpt2", 3, 333), ("gpt2", 64, 16)]
+    DECODE += [("135m", 1, 128), ("135m", 16, 32), ("135m", 1, 1024)]
+    PREFILL = [("gpt2", 1, 37), ("gpt2", 1, 1000), ("135m", 5, 111)]
+    OFFLINE = [("gpt2", 24, 8, 64)]
+QUICK = [("gpt2", 1, 128), ("1b", 1, 128), ("8b", 1, 128), ("1b", 16, 128), ("gpt2", 16, 1000)]
 
 
 @pytest.fixture
@@ -41,8 +40,6 @@ def contest():
 
     yield make
     made.pop().engine.close()
-    gc.collect()
-    torch.cuda.empty_cache()
 
 
 @pytest.mark.parametrize(("shape", "rows", "context"), cases(DECODE, QUICK))
@@ -72,8 +69,7 @@ def test_decode(shape, rows, context, contest, benchmark):
     trials = {OURS: ours} | {name: functools.partial(peer, options) for name, options in both.peers.items()}
     keys = rows * steps * (context + NEW_TOKENS // 2)
     least = both.least_seconds(steps, rows * steps, rows * steps, keys, keys)
-    target = TARGETS.get((shape, rows, context)) if ON_GPU else None
-    race(benchmark, trials, rounds=3, work=rows * steps, least_seconds=least, target=target)
+    race(benchmark, trials, rounds=3, work=rows * steps, least_seconds=least)
 
 
 @pytest.mark.parametrize(("shape", "rows", "context"), cases(PREFILL, QUICK))
@@ -87,14 +83,13 @@ def test_prefill(shape, rows, context, contest, benchmark):
         return eager(lambda: both.engine.generate(prompts, max_new_tokens=1))()
 
     trials = {OURS: ours, "transformers": lambda: sum(both.peer_times(both.prompts([context] * rows), 1, {}))}
-    least = both.least_seconds(1, rows * context, rows, rows * context, rows * context**2 // 2)
+    least = generation_limit(both.engine.model, [context] * rows, [1] * rows)
     race(benchmark, trials, rounds=3, work=rows * context, least_seconds=least)
 
 
-@pytest.mark.parametrize("shape", OFFLINE)
-def test_offline(shape, contest, benchmark):
+@pytest.mark.parametrize(("shape", "count", "shortest", "longest"), OFFLINE)
+def test_offline(shape, count, shortest, longest, contest, benchmark):
     """Output tokens a second for a pile of requests, prefill included. transformers runs batches sorted by length."""
-    count, shortest, longest, target = OFFLINE[shape]
     inputs, outputs = torch.randint(shortest, longest + 1, (2, count)).tolist()
     rows = min(count, 512)
     both = contest(shape, rows, (shortest + longest) if count == rows else 2 * longest)
@@ -107,12 +102,10 @@ def test_offline(shape, contest, benchmark):
         return now() - start
 
     def peer(options):
-        jobs, size = sorted(zip(outputs, both.prompts(inputs), strict=True)), 64 if ON_GPU else 16
+        jobs, size = sorted(zip(outputs, both.prompts(inputs), strict=True)), 64 if ON_GPU else 12
         batches = [jobs[start : start + size] for start in range(0, count, size)]
         return sum(sum(both.peer_times([prompt for _, prompt in batch], batch[-1][0], options)) for batch in batches)
 
     trials = {OURS: ours} | {name: functools.partial(peer, options) for name, options in both.peers.items()}
-    keys = sum(new * (prompt + new // 2) for prompt, new in zip(inputs, outputs, strict=True))
-    least = both.least_seconds(1, sum(inputs), 0, 0, sum(prompt**2 // 2 for prompt in inputs))
-    least += both.least_seconds(max(*outputs, sum(outputs) // rows), sum(outputs), sum(outputs), keys, keys)
-    race(benchmark, trials, rounds=1, work=sum(outputs), least_seconds=least, target=target)
+    least = generation_limit(both.engine.model, inputs, outputs, rows)
+    race(benchmark, trials, rounds=1 if ON_GPU else 3, work=sum(outputs), least_seconds=least)

@@ -1,70 +1,147 @@
 """`stretto serve` under load from another process, beside `Engine` doing the same work with no HTTP."""
 
+import base64
+import contextlib
+import functools
+import itertools
 import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 
 import stretto
-from bench.decoders import config_of
-from bench.harness import ON_GPU, race
+from bench.checkpoints import encoder_inputs, random_text
+from bench.encoders import CASE, check_rows, encode
+from bench.harness import ON_GPU, note, race, sustained
+from bench.limits import encoding_limit, generation_limit
 from bench.load import run_clients
 from bench.report import OURS
-from tests.checkpoints import byte_level_tokenizer
 
 servers = pytest.importorskip("tests.serve.servers")  # it needs the extra [dev]
 
-if ON_GPU:  # by the number of clients: requests from each, prompt tokens, new tokens and rounds
-    SHAPES, LOADS = ("gpt2", "1b"), {1: (8, 128, 256, 3), 16: (4, 128, 256, 3), 256: (2, 128, 256, 3)}
+# Streams are a task and a model; the clients, and requests from each; and a request's tokens in and out.
+# Encodings end with the number of clients, among whom the inputs are shared out.
+if ON_GPU:
+    LOADS = [(1, 8, 128, 256), (16, 4, 128, 256), (256, 2, 128, 256), (37, 3, 333, 77)]
+    STREAMS = [
+        (task, shape, *load)
+        for task, shape in [("generate", "gpt2"), ("generate", "1b"), ("chat", "1b")]
+        for load in LOADS
+    ]
+    STREAMS += [("beams", "t5-small", clients, 4, 333, 64) for clients in (1, 16)]
+    ENCODINGS = [
+        (task, "bert-base", count, 8, 128, clients)
+        for task in ("embed", "classify", "rerank")
+        for count, clients in [(1, 1), (37, 37), (2048, 8)]
+    ]
+    ENCODINGS += [("classify_images", "vit-base", count, 200, 500, clients) for count, clients in [(1, 1), (256, 8)]]
 else:
-    SHAPES, LOADS = ("gpt2",), {1: (2, 32, 32, 3), 16: (1, 16, 32, 3), 256: (1, 4, 8, 1)}
-LIMITS = dict(max_batch_size=256, max_context=512, cache_tokens=256 * (384 if ON_GPU else 64))
+    STREAMS = [("generate", "gpt2", *load) for load in [(1, 2, 32, 32), (16, 1, 16, 32), (256, 1, 4, 8)]]
+    STREAMS += [("chat", "gpt2", 5, 1, 33, 24), ("beams", "t5-small", 3, 1, 77, 16)]
+    ENCODINGS = [("embed", "minilm", 1, 12, 12, 1), ("embed", "minilm", 512, 3, 40, 16)]
+    ENCODINGS += [("classify", "minilm", 37, 8, 90, 37), ("rerank", "minilm", 67, 8, 90, 1)]
+    ENCODINGS += [("classify_images", "vit-base", 5, 200, 500, 1)]
+LIMITS = dict(max_batch_size=256, cache_tokens=256 * (384 if ON_GPU else 64))
 
 
-@pytest.fixture(scope="module", params=SHAPES)
-def both(request, tmp_path_factory):
-    """A server and an engine with the same weights. Both detokenise, though few of their tokens have any text."""
-    folder = tmp_path_factory.mktemp("server")
-    config_of(request.param).save_pretrained(folder)
-    byte_level_tokenizer().save(str(folder / "tokenizer.json"))
+@pytest.fixture(scope="module")
+def serving():
+    """Gives a server and an engine for a checkpoint. They stay until another is asked for."""
     flags = [word for name, value in LIMITS.items() for word in (f"--{name.replace('_', '-')}", value)]
-    with (
-        stretto.Engine(folder, random_weights=True, **LIMITS) as engine,
-        servers.in_a_process(folder, ".", "--random-weights", *flags, settings={}, patience=900) as server,
-    ):
-        engine.warm_up()
-        yield server, engine
+    with contextlib.ExitStack() as running:
+
+        @functools.lru_cache(maxsize=1)
+        def start(folder):
+            running.close()
+            server = running.enter_context(servers.in_a_process(folder, ".", *flags, settings={}, patience=900))
+            engine = running.enter_context(stretto.Engine(folder, **LIMITS))
+            engine.warm_up()
+            return server, engine
+
+        yield start
 
 
-@pytest.mark.parametrize("clients", LOADS)
-def test_serving(clients, both, benchmark):
+def note_delays(benchmark, timelines):
+    delays = {"first token": [timeline.first_token_seconds for timeline in timelines]}
+    if gaps := [gap for timeline in timelines for gap in timeline.gaps()]:
+        waits, tokens = np.array(gaps).T
+        delays["between tokens"] = np.repeat(waits / tokens, tokens.astype(int))  # a chunk's tokens share its wait
+        delays["between chunks"] = waits
+    for label, seconds in delays.items():
+        note(benchmark, label, "{:,.1f} ms (p99 {:,.1f})".format(*np.percentile(seconds, [50, 99]) * 1e3))
+
+
+@pytest.mark.parametrize(("task", "shape", "clients", "turns", "length", "new_tokens"), STREAMS)
+def test_serving(task, shape, clients, turns, length, new_tokens, serving, checkpoint, benchmark):
     """New tokens a second, prefill included. The delays are those of the timed rounds."""
-    (server, engine), (turns, length, new_tokens, rounds), timelines = both, LOADS[clients], []
+    (server, engine), beams, rounds = serving(checkpoint(shape)), 4 if task == "beams" else 1, []
+    path, field = ("/v1/chat/completions", "messages") if task == "chat" else ("/v1/completions", "prompt")
+    generate = functools.partial(
+        engine.chat if task == "chat" else engine.generate, max_new_tokens=new_tokens, num_beams=beams
+    )
 
-    def fresh_prompts():
-        return torch.randint(engine.model.spec.vocabulary, (clients, turns, length)).tolist()
+    def fresh_prompt():
+        return [{"role": "user", "content": random_text(length)}] if task == "chat" else random_text(length)
 
-    def over_http():
-        prompts, start = fresh_prompts(), time.perf_counter()
-        timelines.append(run_clients(server.port, prompts, new_tokens, timeout=300))
-        seconds = time.perf_counter() - start
-        assert [len(timeline.token_ids) for timeline in timelines[-1]] == [new_tokens] * clients * turns
-        return seconds
+    def stream(prompts):
+        requests = [[{field: x, "max_tokens": new_tokens, "num_beams": beams} for x in own] for own in prompts]
+        return run_clients(server.port, path, requests, timeout=300)
 
-    def directly():
-        prompts, start = fresh_prompts(), time.perf_counter()
-        for turn in zip(*prompts, strict=True):
-            engine.generate(turn, max_new_tokens=new_tokens)
+    def timed(run):
+        prompts, start = [[fresh_prompt() for _ in range(turns)] for _ in range(clients)], time.perf_counter()
+        run(prompts)
         return time.perf_counter() - start
 
-    trials = {OURS: over_http, "Engine": directly}
-    race(benchmark, trials, rounds=rounds, work=clients * turns * new_tokens, target="0.90x")
-    timed = [timeline for each in timelines[1:] for timeline in each]
-    waits, tokens = np.array([gap for timeline in timed for gap in timeline.gaps() if gap[1]]).T
-    delays = {
-        "first token": [timeline.first_token_seconds for timeline in timed],
-        "between tokens": np.repeat(waits / tokens, tokens.astype(int)),  # a chunk's tokens share its wait
-        "between chunks": waits,
-    }
-    benchmark.extra_info["delays"] = {name: np.percentile(x, [50, 99]).tolist() for name, x in delays.items()}
+    prompt = fresh_prompt()
+    assert stream([[prompt]])[0].token_ids == generate(prompt).token_ids  # alone, both run the very same kernels
+
+    def over_http(prompts):
+        rounds.append(stream(prompts))
+        assert [len(timeline.token_ids) for timeline in rounds[-1]] == [new_tokens] * clients * turns
+
+    def directly(prompts):
+        for turn in zip(*prompts, strict=True):
+            generate(turn)
+
+    trials = {OURS: lambda: timed(over_http), "Engine": lambda: timed(directly)}
+    least = turns * generation_limit(engine.model, [length] * clients, [new_tokens] * clients, beams=beams)
+    race(benchmark, trials, rounds=3, work=clients * turns * new_tokens, least_seconds=least)
+    note_delays(benchmark, [timeline for each in rounds[1:] for timeline in each])
+
+
+def ask(server, task, inputs):
+    """The rows that `encode` gives, through one request."""
+    if task == "embed":
+        path, body = "/v1/embeddings", dict(input=inputs, encoding_format="base64")  # as OpenAI's client asks
+    elif task == "rerank":
+        path, body = "/v1/rerank", dict(query=inputs[0][0], documents=[document for _, document in inputs])
+    elif task == "classify_images":
+        files = (base64.b64encode(Path(file).read_bytes()).decode() for file in inputs)
+        path, body = "/v1/classify", dict(input=[f"data:image/jpeg;base64,{file}" for file in files])
+    else:
+        path, body = "/v1/classify", dict(input=inputs)
+    status, reply = server.call(path, body)
+    assert status == 200, reply
+    if task == "embed":
+        return [np.frombuffer(base64.b64decode(item["embedding"]), "<f4") for item in reply["data"]]
+    if task == "rerank":
+        return [[item["relevance_score"]] for item in sorted(reply["results"], key=lambda item: item["index"])]
+    return [[prediction["score"] for prediction in item["predictions"]] for item in reply["data"]]
+
+
+@pytest.mark.parametrize((*CASE, "clients"), ENCODINGS)
+def test_serving_encoders(task, shape, count, shortest, longest, clients, serving, checkpoint, tmp_path, benchmark):
+    """`Engine` takes all the inputs in one call."""
+    server, engine = serving(checkpoint(shape, task))
+    inputs, lengths = encoder_inputs(task, count, shortest, longest, tmp_path)
+    shares = [inputs[start : start + count // clients] for start in range(0, count, count // clients)]
+    with ThreadPoolExecutor(clients) as threads:
+        calls = {
+            OURS: lambda: [*itertools.chain(*threads.map(functools.partial(ask, server, task), shares))],
+            "Engine": lambda: encode(engine, task, inputs),
+        }
+        check_rows(calls[OURS](), calls["Engine"]())
+        trials = {name: sustained(call) for name, call in calls.items()}
+        race(benchmark, trials, rounds=3, least_seconds=encoding_limit(engine.model, lengths))

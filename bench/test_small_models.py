@@ -7,13 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from bench.harness import DEVICE, eager, race
+from bench.harness import DEVICE, ON_GPU, limit, race, sustained
+from bench.passes import HALF, check_paths
 from bench.report import OURS
 from examples import adding, chorales, lstm_shakespeare
-from stretto.kernels.backend import Path, record_paths
+from stretto.kernels.backend import record_paths
 from stretto.models import small
-
-pytestmark = pytest.mark.gpu
 
 
 def as_own_labels(inputs):
@@ -100,7 +99,9 @@ def test_small_training_step(benchmark, name):
     with torch.no_grad(), record_paths() as paths:
         result, expected = (model(**batch) for model in models.values())
     torch.testing.assert_close(result, expected, rtol=0.01, atol=0.01)  # both may use TF32
-    assert {path for _, path in paths} == {Path.TRITON}
+    check_paths(benchmark, paths)
 
-    trials = {label: eager(training_step(model, batch, autocast), 20) for label, model in models.items()}
-    race(benchmark, trials, work=batch["inputs"].shape[:2].numel(), unit="elements", target="2x")
+    trials = {label: sustained(training_step(model, batch, autocast and ON_GPU)) for label, model in models.items()}
+    elements = batch["inputs"].shape[:2].numel()
+    least = limit(HALF, flops=6 * elements * sum(weight.numel() for weight in ours.encoder.parameters()))
+    race(benchmark, trials, rounds=5 if ON_GPU else 3, work=elements, unit="elements", least_seconds=least)

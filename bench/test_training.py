@@ -12,8 +12,7 @@ from bench.report import OURS
 from bench.twins import peer_of
 
 SETTINGS = dict(vocab_size=50304, embd_pdrop=0, attn_pdrop=0, resid_pdrop=0, use_cache=False)
-TARGETS = {(16, 1024): "450,000 in 8 GiB"}
-CASES = [*TARGETS, (5, 333)] if ON_GPU else [(2, 256)]
+CASES = [(16, 1024), (5, 333), (1, 64)] if ON_GPU else [(2, 256), (1, 37)]
 
 
 def stepper(model, ids):
@@ -30,7 +29,7 @@ def stepper(model, ids):
     return step
 
 
-@pytest.mark.parametrize(("batch", "length"), cases(CASES, TARGETS))
+@pytest.mark.parametrize(("batch", "length"), cases(CASES, quick=[(16, 1024)]))
 def test_train_gpt2(batch, length, benchmark):
     ids = torch.randint(SETTINGS["vocab_size"], (batch, length), device=DEVICE)
     model = stretto.create(dict(model_type="gpt2", **SETTINGS), DEVICE)
@@ -52,4 +51,4 @@ def test_train_gpt2(batch, length, benchmark):
     flops = ids.numel() * (6 * weights + 6 * len(spec.layers) * spec.width * length)
     least = limit(torch.bfloat16 if ON_GPU else torch.float32, flops=flops)
     trials = {name: eager(step, 5 if ON_GPU else 1) for name, step in steps.items()}
-    race(benchmark, trials, rounds=3, work=ids.numel(), least_seconds=least, target=TARGETS.get((batch, length)))
+    race(benchmark, trials, rounds=3, work=ids.numel(), least_seconds=least)

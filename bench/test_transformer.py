@@ -1,16 +1,12 @@
-"""Stock modules after `accelerate`, beside themselves in eager mode and compiled. Host time counts."""
-
-import copy
-from collections.abc import Callable, Mapping
+"""Stock modules on a padded batch under autocast, with backward, before and after `accelerate`. Host time counts."""
 
 import pytest
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from bench.harness import DEVICE, ON_GPU, eager, limit, race
-from bench.passes import HALF, compiled
+from bench.harness import DEVICE, ON_GPU
+from bench.passes import HALF, race_passes, with_twin
 from bench.report import OURS
-from stretto.nn import accelerate
 
 pytestmark = pytest.mark.gpu
 
@@ -18,61 +14,55 @@ BATCH, SHORTEST, LONGEST, WIDTH, HEADS, HIDDEN, LAYERS = 64, 32, 512, 768, 12, 3
 MAX_ERROR = 0.05  # of a result's norm; both sides round to bf16 at every product of every layer
 
 
-def padded_batch():
-    lengths = torch.randint(SHORTEST, LONGEST + 1, (BATCH, 1), device=DEVICE)
-    return torch.randn(BATCH, LONGEST, WIDTH, device=DEVICE), torch.arange(LONGEST, device=DEVICE) >= lengths
+class Padded(nn.Module):
+    """Calls an encoder or an attention layer. Only the positions that are not padding count."""
 
+    def __init__(self, module):
+        super().__init__()
+        self.module, self.options = module, {}
 
-def race_modules(benchmark, stock: nn.Module, calls: Mapping[str, Callable], x: Tensor, padding: Tensor, **figures):
-    """`calls` run a module on x, as ours and as "eager". Only the positions that are not padding count."""
-    ours, incoming = accelerate(copy.deepcopy(stock), quiet=True), torch.randn_like(x) * ~padding[..., None]
-    contenders = {
-        OURS: (ours, calls[OURS]),
-        "eager": (stock, calls["eager"]),
-        "compiled": (stock, compiled(calls["eager"])),
-    }
-
-    def step(module, call):
+    def forward(self, x, padding):
         with torch.autocast(DEVICE.type, HALF, enabled=ON_GPU):
-            y = call(module, x)
-        return y, torch.autograd.grad(y, [x, *module.parameters()], incoming.to(y.dtype))
+            if isinstance(self.module, nn.MultiheadAttention):
+                y = self.module(x, x, x, padding, **self.options)[0]
+            else:
+                y = self.module(x, src_key_padding_mask=padding, **self.options)
+        return y.masked_fill(padding[..., None], 0)
 
-    def results(module, call):
-        y, gradients = step(module.eval(), call)  # no two of them draw the same dropout
-        module.train()
-        return y.detach()[~padding], *gradients
 
-    x.requires_grad_()
-    expected = results(*contenders["eager"])
-    for name, contender in contenders.items():
-        for got, wanted in zip(results(*contender), expected, strict=True):
-            assert (got.float() - wanted).norm() <= MAX_ERROR * wanted.float().norm(), name
-    trials = {name: eager(lambda contender=contender: step(*contender), 5) for name, contender in contenders.items()}
-    race(benchmark, trials, **figures)
+def race_padded(benchmark, build, options, our_options, layers, weights_a_layer):
+    """`build` takes the rate of dropout. The limit counts the matrix products alone."""
+
+    def contenders(dropout):
+        modules = with_twin(Padded(build(dropout)))
+        modules["eager"].options, modules[OURS].options = options, options | our_options
+        return modules
+
+    lengths = torch.randint(SHORTEST, LONGEST + 1, (BATCH,), device=DEVICE)
+    x, padding = (
+        torch.randn(BATCH, LONGEST, WIDTH, device=DEVICE),
+        torch.arange(LONGEST, device=DEVICE) >= lengths[:, None],
+    )
+    rows = lengths if our_options.get("skip_padding") else torch.full_like(lengths, LONGEST)
+    flops = 6 * layers * int((rows * (weights_a_layer + 2 * WIDTH * lengths)).sum())
+    race_passes(
+        benchmark, contenders(0.1), [x, padding], True, checked=contenders(0.0), max_error=MAX_ERROR, flops=flops
+    )
 
 
 @pytest.mark.quick
 @pytest.mark.parametrize("skip_padding", [False, True], ids=["same-numbers", "skip-padding"])
-def test_encoder_with_backward(skip_padding, benchmark):
-    """The limit counts the matrix products alone."""
-    layer = nn.TransformerEncoderLayer(WIDTH, HEADS, HIDDEN, 0.1, "gelu", batch_first=True, device=DEVICE)
-    x, padding = padded_batch()
-    calls = {
-        OURS: lambda module, x: module(x, src_key_padding_mask=padding, skip_padding=skip_padding),
-        "eager": lambda module, x: module(x, src_key_padding_mask=padding),
-    }
-    lengths = (~padding).sum(1)
-    rows = lengths if skip_padding else torch.full_like(lengths, LONGEST)
-    flops = 6 * LAYERS * WIDTH * int((rows * (4 * WIDTH + 2 * HIDDEN + 2 * lengths)).sum())
-    race_modules(
-        benchmark, nn.TransformerEncoder(layer, LAYERS), calls, x, padding,
-        least_seconds=limit(HALF, flops=flops), target="22 ms; 2x eager",
-    )  # fmt: skip
+def test_padded_encoder(skip_padding, benchmark):
+    def build(dropout):
+        layer = nn.TransformerEncoderLayer(WIDTH, HEADS, HIDDEN, dropout, "gelu", batch_first=True, device=DEVICE)
+        return nn.TransformerEncoder(layer, LAYERS)
+
+    race_padded(benchmark, build, {}, dict(skip_padding=skip_padding), LAYERS, WIDTH * (4 * WIDTH + 2 * HIDDEN))
 
 
 @pytest.mark.parametrize("need_weights", [False, True], ids=["no-weights", "weights"])
-def test_multihead_attention_with_backward(need_weights, benchmark):
-    x, padding = padded_batch()
-    calls = dict.fromkeys((OURS, "eager"), lambda module, x: module(x, x, x, padding, need_weights)[0])
-    stock = nn.MultiheadAttention(WIDTH, HEADS, 0.1, batch_first=True, device=DEVICE)
-    race_modules(benchmark, stock, calls, x, padding)
+def test_padded_multihead_attention(need_weights, benchmark):
+    def build(dropout):
+        return nn.MultiheadAttention(WIDTH, HEADS, dropout, batch_first=True, device=DEVICE)
+
+    race_padded(benchmark, build, dict(need_weights=need_weights), {}, 1, 4 * WIDTH**2)
