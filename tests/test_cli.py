@@ -114,12 +114,23 @@ def test_a_file_that_is_not_utf_8_is_refused(encoding, run, checkpoint):
     assert "is not UTF-8" in run("embed", checkpoint("bert-body"), stdin="naïve\n".encode(encoding))[0]
 
 
+def test_a_nul_is_named(run, checkpoint):
+    code, _, _ = run("embed", checkpoint("bert-body"), stdin=b"a\nb\0\n")
+    assert code == "Error: Line 2 of the input is not UTF-8 text: it holds a NUL"
+
+
 def test_classify_texts_and_pairs(run, checkpoint):
     engine = stretto.Engine(checkpoint("bert-classes"))
     for flags, value in (([], "the\tfox"), (["--pairs"], ("the", "fox"))):
         code, out, _ = run("classify", checkpoint("bert-classes"), "--top-k", 2, *flags, stdin=b"the\tfox\n")
         best = [dataclasses.asdict(prediction) for prediction in engine.classify(value, top_k=2)]
         assert (code, json.loads(out)) == (0, {"label": best[0]["label"], "score": best[0]["score"], "labels": best})
+
+
+def test_pairs_may_end_in_empty_lines_but_hold_none(run, checkpoint):
+    run = functools.partial(run, "classify", checkpoint("bert-classes"), "--pairs")
+    assert run(stdin=b"a\tb\n\r\n\n")[:2] == run(stdin=b"a\tb")[:2]
+    assert run(stdin=b"a\tb\n\nc\td\n")[0] == "Error: Line 2 must be two texts with one tab between them"
 
 
 def test_running_out_of_memory_says_what_to_lower(run, checkpoint, monkeypatch):

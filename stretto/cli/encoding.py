@@ -16,7 +16,7 @@ import rich.progress
 import typer
 
 from stretto.cli.flags import DEVICE_FLAGS, Flags, Model, with_flags
-from stretto.cli.lines import read_lines
+from stretto.cli.lines import read_lines, without_empty_end
 from stretto.engine import Engine
 from stretto.errors import InputError
 
@@ -68,6 +68,8 @@ def classify(
     if output is not None and output.suffix == ".npy":
         raise typer.BadParameter("classify writes JSON Lines, not .npy")
     lines = _inputs(inputs, file, output)
+    if pairs:
+        lines = without_empty_end(lines)
     with Engine(model, **flags) as engine:
         run([])  # a model with no such head is refused before any file is made
         ranked = ([*map(dataclasses.asdict, result)] for block in _results(lines, run) for result in block)

@@ -19,6 +19,16 @@ def read_lines(file: Path | None) -> Iterator[str]:
         else file.open(encoding="utf-8-sig", errors="surrogateescape") as lines
     ):
         for number, line in enumerate(lines, 1):
-            if _NOT_TEXT.search(line):
-                raise ValueError(f"Line {number} of {file or 'the input'} is not UTF-8")
+            if found := _NOT_TEXT.search(line):
+                detail = " text: it holds a NUL" if found[0] == "\0" else ""
+                raise ValueError(f"Line {number} of {file or 'the input'} is not UTF-8{detail}")
             yield line.removesuffix("\n")
+
+
+def without_empty_end(lines: Iterator[str]) -> Iterator[str]:
+    """Drops the empty lines that editors leave at the end. Those before other lines stay, and so do their numbers."""
+    empty = 0
+    for line in lines:
+        if line:
+            yield from [*[""] * empty, line]
+        empty = 0 if line else empty + 1
