@@ -10,6 +10,7 @@ SETTINGS = {
     "plain": {},
     "ngram": dict(speculate="ngram"),
     "draft": dict(speculate="llama"),
+    "int8": dict(quantize="int8"),
 }
 
 

@@ -29,7 +29,7 @@ ELSEWHERE = {
     r"from ray |unshare .*test_replicas": "tests/serve/test_replicas.py::test_two_replicas_share_the_requests",
     r"from langchain_openai ": "tests/serve/test_clients.py::test_langchain",
     r"lm_eval ": "tests/serve/test_clients.py::test_lm_eval_scores_as_it_does_through_transformers",
-    r"python -m bench\.report SAVED": "tests/release/test_manual.py::test_a_saved_run_is_reported",
+    r"python -m bench\.report\b": "tests/bench/test_report.py::test_publishing_a_run",  # it rewrites docs/
 }
 
 

@@ -111,12 +111,12 @@ def test_the_wheel_with_and_without_triton_and_extras(user, clone, checkpoint):
     user.run(f"pip install -q {wheel} && pip check")
     user.check_generation()
     user.check_kernels()
-    as_json = """--option 'response_format={"type": "json_object"}'"""
-    for command, extra in {
-        f"serve {GPT2} --port 0": "serve",
-        f"generate {checkpoint()} the {as_json}": "serve",
-        f"classify {checkpoint('vit-classes')} cat.png": "images",
-    }.items():
+    as_json = (
+        f"import stretto; stretto.Engine('{checkpoint()}').generate('a', response_format=dict(type='json_object'))"
+    )
+    assert user.python(as_json, status=1).stderr.endswith("Install Stretto with the extra [serve]\n")
+    lacking = {"serve": f"serve {GPT2} --port 0", "images": f"classify {checkpoint('vit-classes')} cat.png"}
+    for extra, command in lacking.items():
         error = user.run(f"stretto {command}", status=1).stderr
         assert "Traceback" not in error
         assert error.endswith(f"Install Stretto with the extra [{extra}]\n")

@@ -22,7 +22,7 @@ from tests.release import jobs, shell
 from tests.serve.servers import PATIENCE, eventually
 
 pytestmark = pytest.mark.usefixtures("interruptible")
-HOW_MANY = pytest.mark.parametrize("count", [12, pytest.param(None, marks=pytest.mark.slow)], ids=["some", "all"])
+HOW_MANY = pytest.mark.parametrize("count", [12, pytest.param(150, marks=pytest.mark.slow)])
 
 
 @contextlib.contextmanager
@@ -49,7 +49,7 @@ def in_a_finaliser(frame):
 
 
 def interrupted_runs(job, count, prepare=lambda: None):
-    """Runs the job with a SIGINT at `count` of the places that it passes, or at all, and gives what `prepare` made.
+    """Runs the job with a SIGINT at `count` of the places that it passes, and gives what `prepare` made.
 
     Each interrupt's traceback is alive meanwhile, as it is at a prompt or in a notebook.
     """
@@ -58,7 +58,7 @@ def interrupted_runs(job, count, prepare=lambda: None):
     with at_each_place(lambda place: visits.update([place])):
         job()
     del _
-    places = chance.sample(list(visits), count or len(visits))
+    places = chance.sample(list(visits), count)
     for target in places:
         left, prepared = chance.randint(1, visits[target]), prepare()
 

@@ -99,12 +99,6 @@ def test_a_command_that_runs_tests_or_benchmarks_selects_some(command):
     assert "collected" in shell.run(command, shell.ROOT, variables).stdout
 
 
-def test_a_saved_run_is_reported():
-    (command,) = commands_like(r"python -m bench\.report SAVED")
-    saved = min(shell.ROOT.glob("bench/results/*.json"))
-    assert "| Ratio |" in shell.run(command.replace("SAVED.json", str(saved)), shell.ROOT, shell.environment()).stdout
-
-
 def anchors_of(page):
     headings = re.findall(r"^#+ (.*)", manual.FENCE.sub("", page.read_text()), re.MULTILINE)
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}

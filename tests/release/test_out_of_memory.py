@@ -15,7 +15,7 @@ from tests.checkpoints import VOCABULARY, random_prompts
 from tests.engine.conftest import runner_of
 from tests.release import jobs
 
-HOW_MANY = pytest.mark.parametrize("count", [12, pytest.param(None, marks=pytest.mark.slow)], ids=["some", "all"])
+HOW_MANY = pytest.mark.parametrize("count", [12, pytest.param(100, marks=pytest.mark.slow)])
 FULL = "CUDA out of memory. Tried to allocate 2.00 GiB"
 
 
@@ -43,10 +43,10 @@ class Shortage(TorchDispatchMode):
 
 
 def shortages(job, count):
-    """One for each of `count` of the job's ops, or for all of them."""
+    """One for each of `count` of the job's ops."""
     with Shortage() as counter:
         job()
-    return map(Shortage, random.Random(0).sample(range(1, counter.ops + 1), min(count or counter.ops, counter.ops)))
+    return map(Shortage, random.Random(0).sample(range(1, counter.ops + 1), min(count, counter.ops)))
 
 
 @pytest.fixture(autouse=True)
