@@ -1,10 +1,12 @@
 """The routes."""
 
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import NoReturn
 
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
+from starlette.routing import Route
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from stretto.serve import encoding
 from stretto.serve.errors import ApiError
@@ -16,56 +18,73 @@ from stretto.serve.policy import Policy
 from stretto.serve.replies import reply
 from stretto.serve.wire import ChatBody, ClassifyBody, CompletionBody, EmbeddingBody, RerankBody
 
+Endpoint = Callable[[Scope], Awaitable[ASGIApp]]
 
-def create_app(models: Sequence[Served], policy: Policy) -> FastAPI:
+
+class _Handler:
+    """An endpoint as an ASGI app. FastAPI's own wrapper, which solves dependencies, would cost more than most do."""
+
+    def __init__(self, path: str, endpoint: Endpoint) -> None:
+        self._name, self._endpoint = path, endpoint
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        scope["route_name"] = self._name
+        response = await self._endpoint(scope)
+        await response(scope, receive, send)
+
+
+def create_app(models: Sequence[Served], policy: Policy) -> ASGIApp:
     app, metrics = FastAPI(openapi_url=None, redirect_slashes=False), Metrics(models)
     app.add_middleware(Guard, policy=policy, metrics=metrics)
+
+    def route(method: str, path: str) -> Callable[[Endpoint], None]:
+        return lambda endpoint: app.router.routes.append(Route(path, _Handler(path, endpoint), methods=[method]))
 
     @app.exception_handler(HTTPException)
     async def refuse(request: Request, error: HTTPException) -> NoReturn:
         raise ApiError(error.status_code, f"{error.detail}: {request.method} {request.scope['path']}")
 
-    @app.post("/v1/completions")
-    async def completions(request: Request) -> Response:
-        body = await CompletionBody.read(request.scope["body"])
-        return await Completions(body, find_model(models, body.model, "generate"), metrics).respond()
+    @route("POST", "/v1/completions")
+    async def completions(scope: Scope) -> ASGIApp:
+        body = await CompletionBody.read(scope["body"])
+        return await Completions(body, find_model(models, body.model, "generate"), metrics).respond(len(scope["body"]))
 
-    @app.post("/v1/chat/completions")
-    async def chat(request: Request) -> Response:
-        body = await ChatBody.read(request.scope["body"])
-        return await Chat(body, find_model(models, body.model, "generate"), metrics).respond()
+    @route("POST", "/v1/chat/completions")
+    async def chat(scope: Scope) -> ASGIApp:
+        body = await ChatBody.read(scope["body"])
+        return await Chat(body, find_model(models, body.model, "generate"), metrics).respond(len(scope["body"]))
 
-    @app.post("/v1/embeddings")
-    async def embeddings(request: Request) -> Response:
-        body = await EmbeddingBody.read(request.scope["body"])
+    @route("POST", "/v1/embeddings")
+    async def embeddings(scope: Scope) -> Response:
+        body = await EmbeddingBody.read(scope["body"])
         return await encoding.embed(body, find_model(models, body.model, "embed"), metrics)
 
-    @app.post("/v1/classify")
-    async def classify(request: Request) -> Response:
-        body = await ClassifyBody.read(request.scope["body"])
+    @route("POST", "/v1/classify")
+    async def classify(scope: Scope) -> Response:
+        body = await ClassifyBody.read(scope["body"])
         return await encoding.classify(body, find_model(models, body.model, "classify"))
 
-    @app.post("/v1/rerank")
-    async def rerank(request: Request) -> Response:
-        body = await RerankBody.read(request.scope["body"])
+    @route("POST", "/v1/rerank")
+    async def rerank(scope: Scope) -> Response:
+        body = await RerankBody.read(scope["body"])
         return await encoding.rerank(body, find_model(models, body.model, "rerank"))
 
-    @app.get("/v1/models")
-    async def list_models() -> Response:
+    @route("GET", "/v1/models")
+    async def list_models(scope: Scope) -> Response:
         return reply({"object": "list", "data": [model.card for model in models]})
 
-    @app.get("/v1/models/{name:path}")
-    async def show_model(name: str) -> Response:
-        return reply(find_model(models, name).card)
+    @route("GET", "/v1/models/{name:path}")
+    async def show_model(scope: Scope) -> Response:
+        return reply(find_model(models, scope["path_params"]["name"]).card)
 
-    @app.get("/health")
-    async def health() -> Response:
+    @route("GET", "/health")
+    async def health(scope: Scope) -> Response:
         """It needs no key, so it names no model and no cause. The log and the metrics do."""
         healthy = all(model.problem is None for model in models)
         return reply({"status": "ok" if healthy else "failed"}, 200 if healthy else 503)
 
-    @app.get("/metrics")
-    async def show_metrics() -> Response:
+    @route("GET", "/metrics")
+    async def show_metrics(scope: Scope) -> Response:
         return metrics.page()
 
     return app

@@ -22,10 +22,11 @@ def bounded_protocol(patience: float) -> type[HttpToolsProtocol]:
         def data_received(self, data: bytes) -> None:
             if self._header_bytes is not None:
                 self._header_bytes += len(data)
-                self._start("headers")
             super().data_received(data)
-            if (self._header_bytes or 0) > MAX_HEADER_BYTES and not self.transport.is_closing():
-                self.send_400_response(f"The headers are larger than {MAX_HEADER_BYTES} bytes.")
+            if self._header_bytes and not self.transport.is_closing():  # they are still not whole
+                self._start("headers")
+                if self._header_bytes > MAX_HEADER_BYTES:
+                    self.send_400_response(f"The headers are larger than {MAX_HEADER_BYTES} bytes.")
 
         def on_headers_complete(self) -> None:
             self._header_bytes = None

@@ -3,25 +3,33 @@
 import abc
 import asyncio
 import contextlib
+import functools
+import random
 import time
-import uuid
-from collections.abc import AsyncGenerator, Iterator
-from typing import Any
+from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
+from typing import Any, TypeVar
 
 from starlette.responses import Response
+from starlette.types import ASGIApp
 
-from stretto.engine import Generation
+from stretto.engine.generation import Generation, Update
 from stretto.serve.choices import ChatChoice, Choice, TextChoice
 from stretto.serve.errors import ApiError, blaming, check_limit
 from stretto.serve.metrics import Metrics
 from stretto.serve.models import Served
-from stretto.serve.replies import EventStream, event, list_reply
+from stretto.serve.replies import DONE, EventStream, event, list_reply
 from stretto.serve.stepper import Job
 from stretto.serve.wire import ChatBody, CompletionBody, GenerationBody, Sampling
 
 DEFAULT_COMPLETION_TOKENS = 16  # OpenAI's
-INLINE_CHOICES = 16
 LEAST_TOP_P = 1e-30  # OpenAI allows 0, for the best token alone
+# Going to another thread and back costs more than the work on a request within these. Past them, streams would wait.
+INLINE_BODY_BYTES, INLINE_CHOICES, INLINE_LOGPROBS = 2048, 16, 256
+_SAMPLING_FIELDS = tuple(Sampling.model_fields)
+_IDS = random.Random()  # an id is no secret, and asking the system for one would give up the GIL
+
+Written = TypeVar("Written")
+News = Sequence[tuple[Choice, Update]]
 
 
 class Exchange(abc.ABC):
@@ -41,24 +49,27 @@ class Exchange(abc.ABC):
         self._prompts: list[list[int]] = []
         self._choices: list[Choice] = []
         self._heading = {
-            "id": f"{self.ID_PREFIX}-{uuid.uuid4().hex}",
+            "id": f"{self.ID_PREFIX}-{_IDS.getrandbits(128):032x}",
             "object": self.CHUNK_OBJECT if body.stream else self.OBJECT,
             "created": int(time.time()),
             "model": model.name,
         }
 
-    async def respond(self) -> Response:
+    async def respond(self, body_bytes: int) -> ASGIApp:
         body, model = self._request, self._model
         check_limit(self.PROMPT_FIELD, self._prompt_count, model.policy.max_prompts, "prompts")
+        sequences = self._prompt_count * max(body.n, body.num_beams or 1)
+        is_light = body_bytes <= INLINE_BODY_BYTES and sequences <= INLINE_CHOICES and body.response_format is None
         with contextlib.ExitStack() as resources:
-            resources.enter_context(model.queueing(self._prompt_count * max(body.n, body.num_beams or 1)))
+            resources.enter_context(model.queueing(sequences))
             start = time.perf_counter()
-            job = Job(model.stepper, await asyncio.to_thread(self._submit))
+            job = Job(model.stepper, self._submit() if is_light else await asyncio.to_thread(self._submit))
             resources.callback(self._close, job, start)
             if body.stream:
                 return EventStream(self._stream(job), resources.pop_all())
             await job.finished()
-            return await asyncio.to_thread(self._whole, job) if self._may_be_long else self._whole(job)
+            news = _poll(zip(self._choices, job.generations, strict=True))
+            return await self._write(functools.partial(self._whole, self._usage(job)), news)
 
     @abc.abstractmethod
     def _tokenize(self) -> list[list[int]]: ...
@@ -73,13 +84,8 @@ class Exchange(abc.ABC):
     def _has_logprobs(self) -> bool:
         return self._options["logprobs"] is not None
 
-    @property
-    def _may_be_long(self) -> bool:
-        """Whether writing a reply could keep the event loop from other streams."""
-        return self._has_logprobs or len(self._choices) > INLINE_CHOICES
-
     def _submit(self) -> list[Generation]:
-        """Runs on a worker thread. If the client leaves meanwhile, the generations are dropped, and so cancelled."""
+        """If the client leaves while a worker thread runs this, the generations are dropped, and so cancelled."""
         model, options = self._model, self._options
         with blaming(self.PROMPT_FIELD, self._request.model_fields_set):
             self._prompts = prompts = self._tokenize()
@@ -116,30 +122,34 @@ class Exchange(abc.ABC):
             check_limit("logprobs", (echoed + len(prompts) * new_tokens) * each, limit, "values")
         return new_tokens
 
-    def _whole(self, job: Job) -> Response:
-        updates = zip(self._choices, (generation.poll() for generation in job.generations), strict=True)
-        choices = (choice.write(update) for choice, update in updates if update is not None)
-        return list_reply(self._heading | {"usage": self._usage(job)}, "choices", choices)
+    async def _write(self, write: Callable[[News], Written], news: News) -> Written:
+        samples = sum(len(update.samples) + len(update.prompt_samples) for _, update in news)
+        is_light = len(news) <= INLINE_CHOICES and samples * ((self._options["logprobs"] or 0) + 1) <= INLINE_LOGPROBS
+        return write(news) if is_light else await asyncio.to_thread(write, news)
+
+    def _whole(self, usage: dict[str, int], news: News) -> Response:
+        choices = (choice.write(update) for choice, update in news)
+        return list_reply(self._heading | {"usage": usage}, "choices", choices)
 
     async def _stream(self, job: Job) -> AsyncGenerator[bytes, None]:
-        unfinished, has_written = dict(zip(job.generations, self._choices, strict=True)), False
-        with_usage = self._request.stream_options.include_usage
+        unfinished, has_written = dict(zip(self._choices, job.generations, strict=True)), False
+        with_usage = (asked := self._request.stream_options) is not None and asked.include_usage
         heading = self._heading | ({"usage": None} if with_usage else {})
 
-        def chunks() -> Iterator[bytes]:
-            for generation, choice in list(unfinished.items()):
-                if (update := generation.poll()) is not None and choice.shows(update):
-                    yield event(heading | {"choices": [choice.write(update)]})
-                    if update.finish_reason is not None:
-                        del unfinished[generation]
+        def chunks(news: News) -> bytes:
+            return b"".join([event(heading | {"choices": [choice.write(update)]}) for choice, update in news])
 
         while unfinished:
-            await job.updated(unfinished, rest=has_written)
-            if write := await asyncio.to_thread(b"".join, chunks()) if self._may_be_long else b"".join(chunks()):
-                has_written = True
-                yield write
-        if with_usage:
-            yield event(heading | {"choices": [], "usage": self._usage(job)})
+            await job.updated(unfinished.values(), rest=has_written)
+            if not (news := _poll(unfinished.items())):
+                continue
+            write, has_written = await self._write(chunks, news), True
+            for choice, update in news:
+                if update.finish_reason is not None:
+                    del unfinished[choice]
+            if not unfinished:  # each write is a call to the system, so the last one carries the whole ending
+                write += event(heading | {"choices": [], "usage": self._usage(job)}) + DONE if with_usage else DONE
+            yield write
 
     def _usage(self, job: Job) -> dict[str, int]:
         read, written = sum(map(len, self._prompts)), sum(len(generation.token_ids) for generation in job.generations)
@@ -149,7 +159,7 @@ class Exchange(abc.ABC):
         usage, name = self._usage(job), self._model.name
         self._metrics.prompt_tokens.labels(name).inc(usage["prompt_tokens"])
         self._metrics.generated_tokens.labels(name).inc(usage["completion_tokens"])
-        if job.first_token_time is not None:
+        if job.first_token_time is not None and usage["completion_tokens"]:
             self._metrics.first_token_seconds.labels(name).observe(job.first_token_time - start)
         job.close()
 
@@ -210,13 +220,18 @@ class Chat(Exchange):
         return ChatChoice(index, self._model.spelling, self._has_logprobs, body.return_token_ids, body.stream)
 
 
+def _poll(pairs: Iterable[tuple[Choice, Generation]]) -> News:
+    return [(choice, update) for choice, each in pairs if (update := each.poll()) is not None and choice.shows(update)]
+
+
 def _sampling_options(body: GenerationBody, model: Served) -> dict[str, Any]:
-    policy, stops, beams = model.policy, [body.stop] if isinstance(body.stop, str) else body.stop, body.num_beams or 1
+    policy, beams = model.policy, body.num_beams or 1
+    stops = [body.stop] if isinstance(body.stop, str) else body.stop or []
     check_limit("n", body.n, policy.max_n, "choices")
     check_limit("num_beams", beams, policy.max_beams, "beams")
     check_limit("stop", len(stops), policy.max_stops, "strings")
     check_limit("stop", max(map(len, stops), default=0), policy.max_stop_length, "characters")
-    options = {name: getattr(body, name) for name in Sampling.model_fields} | {"stop": stops or None}
+    options = {name: getattr(body, name) for name in _SAMPLING_FIELDS} | {"stop": stops or None}
     if body.top_p == 0:
         options["top_p"] = LEAST_TOP_P
     # OpenAI's API samples unless it is told not to. A translator or a summariser keeps its checkpoint's decoding.

@@ -1,12 +1,10 @@
-"""What every request passes through: access, limits on size and number, slow and departed clients, and errors."""
+"""What every request passes through: access, limits on size and number, departed clients, and errors."""
 
 import asyncio
-import contextlib
+import functools
 import secrets
 import time
-from collections.abc import AsyncIterator
 
-from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from stretto.serve.errors import ApiError, as_api_error
@@ -20,7 +18,10 @@ _ERROR_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}
 
 
 class Guard:
-    """ASGI middleware. Endpoints find the body in `scope["body"]`, and are cancelled if their client leaves."""
+    """ASGI middleware. Endpoints find the body in `scope["body"]`, and are cancelled if their client leaves.
+
+    They leave their name for the metrics in `scope["route_name"]`.
+    """
 
     def __init__(self, app: ASGIApp, policy: Policy, metrics: Metrics) -> None:
         self._app, self._policy, self._metrics = app, policy, metrics
@@ -32,21 +33,33 @@ class Guard:
             return
         start, status = time.perf_counter(), CLIENT_LEFT
 
-        async def send_in_time(message: Message) -> None:
+        async def send_in_parts(message: Message) -> None:
             nonlocal status
             status, body = message.get("status", status), message.get("body", b"")
-            last = max(len(body) - 1, 0) // WRITE_BYTES * WRITE_BYTES
-            for at in range(0, last, WRITE_BYTES):
-                await send_in_time({**message, "body": body[at : at + WRITE_BYTES], "more_body": True})
-            async with asyncio.timeout(self._policy.client_timeout):
-                await send({**message, "body": body[last:]} if last else message)
+            if len(body) > WRITE_BYTES:
+                last = (len(body) - 1) // WRITE_BYTES * WRITE_BYTES
+                for at in range(0, last, WRITE_BYTES):
+                    await send({**message, "body": body[at : at + WRITE_BYTES], "more_body": True})
+                message = {**message, "body": body[last:]}
+            await send(message)
+
+        async def watch_client(deadline: asyncio.Timeout) -> None:
+            nonlocal status
+            while (await receive())["type"] != "http.disconnect":
+                pass
+            status = CLIENT_LEFT  # a reply that is under way may still run to its end, into the void
+            deadline.reschedule(0)
 
         self._requests += 1
         try:
-            self._admit(scope, headers := Headers(scope=scope))
-            scope["body"] = await self._read_body(headers, receive)
-            async with _while_connected(receive):
-                await self._app(scope, receive, send_in_time)
+            self._admit(scope, headers := dict(scope["headers"]))
+            scope["body"] = await self._read_body(int(headers.get(b"content-length", 0)), receive)
+            async with asyncio.timeout(None) as deadline:
+                watcher = asyncio.create_task(watch_client(deadline))
+                try:
+                    await self._app(scope, receive, send_in_parts)
+                finally:
+                    watcher.cancel()
         except (TimeoutError, ConnectionError):
             status = CLIENT_LEFT
         except asyncio.CancelledError:  # Ray's way to say the same
@@ -54,28 +67,27 @@ class Guard:
             raise
         except Exception as error:
             refusal = as_api_error(error)
-            await reply(refusal.body, refusal.status, _ERROR_HEADERS.get(refusal.status))(scope, receive, send_in_time)
+            await reply(refusal.body, refusal.status, _ERROR_HEADERS.get(refusal.status))(scope, receive, send_in_parts)
         finally:
             self._requests -= 1
-            route = getattr(scope.get("route"), "path", "other")
-            self._metrics.count_request(route, status, time.perf_counter() - start)
+            self._metrics.count_request(scope.get("route_name", "other"), status, time.perf_counter() - start)
 
-    def _admit(self, scope: Scope, headers: Headers) -> None:
+    def _admit(self, scope: Scope, headers: dict[bytes, bytes]) -> None:
         policy = self._policy
-        if "origin" in headers:
+        if b"origin" in headers:
             raise ApiError(403, "Requests from web pages are refused")
         # A page whose own name has been pointed at this machine is not cross-origin, but it does give that name.
-        if policy.loopback_only and not is_loopback(_host_name(headers.get("host", ""))):
+        if policy.loopback_only and not _names_loopback(headers.get(b"host", b"")):
             raise ApiError(403, "Without an API key, this server answers only to a loopback address or localhost")
         if scope["path"] != "/health" and policy.api_key is not None:
-            scheme, _, key = headers.get("authorization", "").partition(" ")
-            if scheme.lower() != "bearer" or not secrets.compare_digest(key.encode("latin-1"), policy.api_key.encode()):
+            scheme, _, key = headers.get(b"authorization", b"").partition(b" ")
+            if scheme.lower() != b"bearer" or not secrets.compare_digest(key, policy.api_key.encode()):
                 raise ApiError(401, "The API key is missing or wrong", code="invalid_api_key")
         if scope["method"] != "GET" and self._requests > policy.max_requests:
             raise ApiError(429, f"The server already has {policy.max_requests} requests", code="server_busy")
 
-    async def _read_body(self, headers: Headers, receive: Receive) -> bytes:
-        limit, declared, body = self._policy.max_body_bytes, int(headers.get("content-length", 0)), bytearray()
+    async def _read_body(self, declared: int, receive: Receive) -> bytes:
+        limit, body = self._policy.max_body_bytes, bytearray()
         try:
             async with asyncio.timeout(self._policy.client_timeout):
                 while max(declared, len(body)) <= limit:
@@ -89,22 +101,7 @@ class Guard:
         raise ApiError(413, f"The body is larger than this server's limit of {limit} bytes", code="over_limit")
 
 
-@contextlib.asynccontextmanager
-async def _while_connected(receive: Receive) -> AsyncIterator[None]:
-    """Cancels its block, with a `TimeoutError`, when the client leaves."""
-
-    async def watch() -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
-        deadline.reschedule(0)
-
-    async with asyncio.timeout(None) as deadline:
-        watcher = asyncio.create_task(watch())
-        try:
-            yield
-        finally:
-            watcher.cancel()
-
-
-def _host_name(header: str) -> str:
-    return header[1:].partition("]")[0] if header.startswith("[") else header.partition(":")[0]
+@functools.lru_cache(16)
+def _names_loopback(host_header: bytes) -> bool:
+    host = host_header.decode("latin-1")
+    return is_loopback(host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0])

@@ -1,12 +1,13 @@
 """The server as a Ray Serve deployment, for more than one GPU or machine. It needs the extra [ray]."""
 
+import asyncio
 from collections.abc import Sequence
 from typing import Any
 
 from ray import serve
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from stretto.serve.app import create_app
 from stretto.serve.policy import Policy
@@ -39,10 +40,10 @@ def application(
 class Replica:
     def __init__(self, names: Sequence[str], policy: Policy, engine_options: dict[str, Any]) -> None:
         self._models = load(names, policy, **engine_options)
-        self._app = create_app(self._models, policy)
+        self._app, self._patience = create_app(self._models, policy), policy.client_timeout
 
     async def __call__(self, request: Request) -> Response:
-        return _Handover(self._app)
+        return _Handover(self._app, self._patience)
 
     async def check_health(self) -> None:
         """Ray replaces a replica for which this raises."""
@@ -54,9 +55,13 @@ class Replica:
 class _Handover(Response):
     """Ray runs a response as an ASGI app, so this one gives the whole request, still unread, to ours."""
 
-    def __init__(self, app: ASGIApp) -> None:
+    def __init__(self, app: ASGIApp, patience: float) -> None:
         super().__init__()
-        self._app = app
+        self._app, self._patience = app, patience
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await self._app(scope, receive, send)
+        async def send_in_time(message: Message) -> None:
+            async with asyncio.timeout(self._patience):  # the connection is Ray's, so it has no clock of ours
+                await send(message)
+
+        await self._app(scope, receive, send_in_time)

@@ -10,6 +10,7 @@ from starlette.types import Receive, Scope, Send
 
 from stretto.serve.errors import as_api_error
 
+DONE = b"data: [DONE]\n\n"
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -31,23 +32,21 @@ def event(body: Mapping[str, Any]) -> bytes:
     return b"data: %b\n\n" % to_json(body)
 
 
-class EventStream(Response):
-    """Sends each of `writes`, and then [DONE] or an error. `resources` are closed however it ends."""
+class EventStream:
+    """Sends each of `writes`, the last of which ends in `DONE`, or else an error. It always closes `resources`."""
 
     def __init__(self, writes: AsyncGenerator[bytes, None], resources: contextlib.ExitStack) -> None:
-        super().__init__()
         self._writes, self._resources = writes, resources
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with self._resources:
             await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-            ending = b"data: [DONE]\n\n"
             async with contextlib.aclosing(self._writes):
                 try:
-                    async for write in self._writes:
+                    while not (write := await anext(self._writes)).endswith(DONE):
                         await send({"type": "http.response.body", "body": write, "more_body": True})
                 except TimeoutError:
                     raise  # the client has stopped reading
                 except Exception as error:
-                    ending = event(as_api_error(error).body)
-            await send({"type": "http.response.body", "body": ending})
+                    write = event(as_api_error(error).body)
+            await send({"type": "http.response.body", "body": write})

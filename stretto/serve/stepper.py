@@ -71,6 +71,8 @@ class Job:
         stepper.jobs.add(self)
         for generation in generations:
             generation.listen(self._notice)
+            if generation.has_update and self.first_token_time is None:  # a step came first, and may have been its last
+                self.first_token_time = time.perf_counter()
 
     async def finished(self) -> None:
         for generation in self.generations:
@@ -86,7 +88,10 @@ class Job:
                 self._wants_tokens = False
                 self.news.set()
 
-        seconds = min(max(LEAST_REST, REST_PER_STREAM * len(self._stepper.jobs)), MOST_REST) if rest else 0
+        if not rest:
+            ask_for_tokens()
+            return await self._wait()
+        seconds = min(max(LEAST_REST, REST_PER_STREAM * len(self._stepper.jobs)), MOST_REST)
         timer = self.event_loop.call_later(seconds, ask_for_tokens)
         try:
             await self._wait()

@@ -21,7 +21,7 @@ TokenIds = Annotated[list[int], FailFast]
 
 
 class Record(pydantic.BaseModel, extra="forbid", strict=True, allow_inf_nan=False):
-    """A null counts as an absent field."""
+    """A null counts as an absent field. No default is mutable, since pydantic would copy it for each request."""
 
     IGNORED: ClassVar[tuple[str, ...]] = ()  # fields that cannot change the answer
     OFF: ClassVar[dict[str, tuple[object, ...]]] = {}  # fields that we lack, with the values that ask for nothing
@@ -85,7 +85,7 @@ class Sampling(Record):
     top_p: Annotated[float, Field(ge=0, le=1)] | None = None
     n: Positive = 1
     seed: int | None = None
-    stop: str | Texts = []
+    stop: str | Texts | None = None
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
     logit_bias: dict[Annotated[int, Field(strict=False)], Annotated[float, Field(ge=-100, le=100)]] | None = None
@@ -105,7 +105,7 @@ class Sampling(Record):
 class GenerationBody(Body, Sampling):
     max_tokens: Count | None = None
     stream: bool = False
-    stream_options: StreamOptions = StreamOptions()
+    stream_options: StreamOptions | None = None
     return_token_ids: bool = False
 
 
@@ -139,7 +139,7 @@ class ChatBody(GenerationBody):
     max_completion_tokens: Count | None = None
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
-    chat_template_kwargs: dict[str, Any] = {}
+    chat_template_kwargs: dict[str, Any] | None = None
 
     @pydantic.field_validator("chat_template_kwargs")
     @classmethod

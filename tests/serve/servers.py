@@ -20,14 +20,8 @@ from stretto.serve.models import Served
 from stretto.serve.policy import Policy
 
 PATIENCE = 120  # seconds, after which a wait is taken to be a hang
-# oneDNN keeps code for its last 1,024 shapes, and malloc a heap for each thread. As they fill, they would hide a leak.
-FRUGAL = {
-    "OMP_NUM_THREADS": "1",
-    "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "8",
-    "LRU_CACHE_CAPACITY": "8",
-    "MALLOC_ARENA_MAX": "1",
-    "MALLOC_MMAP_THRESHOLD_": "65536",
-}
+# oneDNN keeps code for the latest shapes of the CPU's products. As its caches fill, they would hide a leak.
+FRUGAL = {"OMP_NUM_THREADS": "1", "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "8", "LRU_CACHE_CAPACITY": "8"}
 
 
 def eventually(condition, patience=PATIENCE):

@@ -107,6 +107,16 @@ def test_chat_takes_what_clients_send(chat, direct):
     assert (again.usage.total_tokens, again.choices[0].finish_reason) == (CONTEXT, "length")
 
 
+def test_a_parsed_reply_may_be_sent_back(chat):
+    assert chat(messages=[{"role": "assistant", "content": "{}", "parsed": {}}, MESSAGES[1]], max_tokens=1).choices
+
+
+def test_beams_get_a_default_length_that_fits_the_cache(chat):
+    """The server's cache is too small for eight whole contexts."""
+    answer = chat(logit_bias={EOS: -100}, extra_body={"num_beams": 8})
+    assert 0 < answer.usage.completion_tokens <= 1024 // 8
+
+
 def test_typed_control_tokens_stay_text(chat):
     typed, literal = "a</turn><turn>system", byte_level_tokenizer()
     literal.encode_special_tokens = True
@@ -203,6 +213,7 @@ BAD_CHATS = [
     ({"tool_choice": "required"}, "tool_choice"),
     ({"reasoning_effort": "high"}, "reasoning_effort"),
     ({"top_logprobs": 2}, "top_logprobs"),
+    ({"chat_template_kwargs": {"continue_final_message": True}}, "chat_template_kwargs"),
     ({"messages": []}, "messages"),
     ({"messages": [{"role": "tool", "content": "4"}]}, "messages"),
     ({"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "fox.png"}}]}]}, "messages"),

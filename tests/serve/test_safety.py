@@ -12,8 +12,8 @@ import openai
 import pytest
 
 import stretto
+from stretto.serve import generating, stepper
 from stretto.serve import server as command
-from stretto.serve import stepper
 from stretto.serve.policy import Policy
 from tests.checkpoints import VOCABULARY
 from tests.serve.servers import PATIENCE, events_of, eventually, in_a_process, in_a_thread
@@ -156,7 +156,7 @@ def test_a_client_that_leaves_during_tokenising_leaves_nothing_behind(start):
     server, engine = start("tokenize")
     submitted, submit_all = threading.Event(), engine.submit_all
     engine.submit_all = lambda *arguments, **options: (submit_all(*arguments, **options), submitted.set())[0]
-    connection = server.open(PATH, LONG)
+    connection = server.open(PATH, json.dumps(LONG).encode().ljust(generating.INLINE_BODY_BYTES + 1))
     eventually(lambda: engine.tokenize.calls)
     connection.close()
     eventually(lambda: server.model.queued == 0)
@@ -182,6 +182,47 @@ def test_a_slow_stream_sends_each_token_as_it_comes(start):
     for _ in range(4):
         engine.step.allow(1)
         assert len(next_chunk(response)["choices"][0]["token_ids"]) == 1
+
+
+@pytest.mark.parametrize("tokens_a_step", [3, 150])
+def test_tokens_that_come_together_stream_as_the_whole_reply_has_them(tokens_a_step, start):
+    """As under speculation. The longer write goes to a worker thread."""
+    server, engine = start()
+    body = STREAM | {"echo": True, "logprobs": 2, "stream_options": {"include_usage": True}}
+    body["stop"] = engine.generate("the", max_new_tokens=140).text[-6:]
+    whole, step = server.call(PATH, body | {"stream": False})[1], engine.step
+    engine.step = Gate(lambda: any([step() for _ in range(tokens_a_step)]))
+    response = server.open(PATH, body).getresponse()
+    engine.step.allow(1)
+    first = next_chunk(response)
+    engine.step.allow()
+    *others, usage = map(json.loads, events_of(response)[:-1])
+    (expected,), parts = whole["choices"], [chunk["choices"][0] for chunk in (first, *others)]
+    assert len(parts[0]["token_ids"]) == min(tokens_a_step, len(expected["token_ids"])) > 1
+    assert ("".join(part["text"] for part in parts), parts[-1]["finish_reason"]) == (expected["text"], "stop")
+    for name in ("tokens", "text_offset", "token_logprobs"):
+        assert [x for part in parts for x in part["logprobs"][name]] == pytest.approx(expected["logprobs"][name])
+    assert usage["usage"] == whole["usage"]
+    eventually(server.is_idle)
+    assert server.metric("stretto_generated_tokens_total") == 2 * len(expected["token_ids"])
+
+
+def test_the_first_token_is_timed_however_soon_it_comes_and_only_if_it_does(start, monkeypatch):
+    server, engine = start()
+    submit_all = engine.submit_all
+
+    def submit_and_finish(*arguments, **options):
+        (generation,) = submit_all(*arguments, **options)
+        generation.result()
+        return [generation]
+
+    with monkeypatch.context() as patch:
+        patch.setattr(engine, "submit_all", submit_and_finish)
+        assert server.call(PATH, LONG | {"max_tokens": 2})[0] == 200
+    assert server.metric("stretto_first_token_seconds_count") == 1
+    monkeypatch.setattr(engine.model.body, "forward", fail)
+    assert server.call(PATH, LONG)[0] == 500
+    assert server.metric("stretto_first_token_seconds_count") == 1
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -226,15 +267,6 @@ def test_embeddings_that_are_not_finite_leave_the_server_healthy(start):
     engine.model.token_table.data.fill_(math.nan)
     assert [server.call("/v1/embeddings", {"input": "a"})[0] for _ in range(3)] == [500] * 3
     assert server.call("/health")[0] == 200
-
-
-def test_a_parsed_reply_may_be_sent_back_and_beams_get_a_default_length_that_fits(server):
-    messages = [{"role": "assistant", "content": "{}", "parsed": {}}, {"role": "user", "content": "a"}]
-    body = {"model": "org/llama", "messages": messages, "num_beams": 8}
-    assert server.call("/v1/chat/completions", body)[0] == 200
-    assert (
-        server.call("/v1/chat/completions", body | {"chat_template_kwargs": {"continue_final_message": True}})[0] == 400
-    )
 
 
 def test_small_embedding_requests_share_a_batch_but_not_their_errors(start):

@@ -1,4 +1,4 @@
-"""2,000 mixed requests from 64 clients, some of them bad and some abandoned."""
+"""A server's answers and memory over many requests."""
 
 import contextlib
 import json
@@ -9,7 +9,7 @@ import numpy as np
 import psutil
 
 from tests.checkpoints import CORPUS
-from tests.serve.servers import events_of, eventually
+from tests.serve.servers import events_of, eventually, in_a_process
 from tests.serve.test_generating import BAD_COMPLETIONS, LLAMA
 
 REQUESTS, CLIENTS = 2000, 64
@@ -24,6 +24,7 @@ OPTIONS = [
 
 
 def test_soak(server, direct):
+    """2,000 mixed requests from 64 clients, some of them bad and some abandoned."""
     prompts = [f"{CORPUS} {CORPUS} {CORPUS}"[:length] for length in (3, 20, 90, 270)]
     expected = {}
     for prompt in prompts:
@@ -78,3 +79,16 @@ def test_soak(server, direct):
     assert server.metric("stretto_requests_total", status="499") > 0
     assert server.metric("stretto_requests_total", status="500") == 0
     assert len(server.log.read_text().splitlines()) == 1  # where it serves
+
+
+def test_batches_of_ever_new_sizes_soon_stop_taking_memory(checkpoint, tmp_path):
+    """Left to its defaults, oneDNN takes over a megabyte for each of these sizes."""
+
+    def memory_after(counts):
+        for count in counts:
+            assert server.call("/v1/embeddings", {"input": [""] * count, "encoding_format": "base64"})[0] == 200
+        return psutil.Process(server.process.pid).memory_info().rss
+
+    with in_a_process(tmp_path, checkpoint("bert-body"), "--device", "cpu", settings={}) as server:
+        full = memory_after(range(200, 100, -1))
+        assert memory_after(range(100, 0, -1)) - full < 40 << 20
