@@ -64,11 +64,37 @@ def test_pad_keeps_floats_that_follow_integers():
     assert (batch["labels"].tolist(), batch["attention_mask"].tolist()) == ([[0, 0], [0.5, 0.25]], [[1, 0], [1, 1]])
 
 
+def test_pad_masks_the_first_sequence_and_ignores_padded_labels_of_any_integer_type():
+    batch = pad([{"weight": 2, "labels": torch.ones(length, dtype=torch.uint8)} for length in (1, 2)])
+    assert (batch["labels"].tolist(), batch["attention_mask"].tolist()) == ([[1, -100], [1, 1]], [[1, 0], [1, 1]])
+
+
 def test_pack():
     batch = pack([{"input_ids": [5, 6]}, {"input_ids": [7, 8, 9]}])
     assert {name: x.tolist() for name, x in batch.items()} == dict(
         input_ids=[[5, 6, 7, 8, 9]], position_ids=[[0, 1, 0, 1, 2]]
     )
+
+
+def test_pack_keeps_floats():
+    batch = pack([{"input_ids": [5], "weights": [1]}, {"input_ids": [7, 8], "weights": [0.5, 0.25]}])
+    assert batch["weights"].tolist() == [[1, 0.5, 0.25]]
+
+
+@pytest.mark.parametrize(
+    ("collate", "examples", "message"),
+    [
+        (pad, [], "at least one example"),
+        (pad, [{"inputs": [1]}, {"inputs": [1], "labels": 0}], r"Example 1 has the fields \['inputs', 'labels'\]"),
+        (pad, [{"inputs": [1], "text": "a"}], "field text cannot be made a tensor"),
+        (pad, [{"inputs": [[1, 2]]}, {"inputs": [[1]]}], r"inputs may differ only in length.*\[1, 2\] and \[1, 1\]"),
+        (pack, [{"inputs": [1]}], "need input_ids"),
+        (pack, [{"input_ids": [1, 2], "labels": 1}], "labels must be as long as input_ids"),
+    ],
+)
+def test_bad_examples_are_named(collate, examples, message):
+    with pytest.raises(ValueError, match=message):
+        collate(examples)
 
 
 def test_masking_follows_berts_proportions():
