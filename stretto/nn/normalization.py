@@ -54,6 +54,13 @@ class RMSNorm(torch.nn.RMSNorm):
         return rms_norm(x, self.normalized_shape, self.weight, self.eps)
 
 
+def norm_of(module: torch.nn.LayerNorm | torch.nn.RMSNorm, dtype: torch.dtype) -> Norm:
+    """What the kernels need to stand in for this module, on inputs of this dtype."""
+    if isinstance(module, torch.nn.LayerNorm):
+        return Norm(module.weight, module.bias, module.eps, True)
+    return Norm(module.weight, None, _rms_eps(module.eps, dtype), False)
+
+
 def _rms_eps(eps: float | None, dtype: torch.dtype) -> float:
     """The default is that of the dtype in which torch computes, which is never narrower than fp32."""
     return torch.finfo(torch.promote_types(dtype, torch.float32)).eps if eps is None else eps

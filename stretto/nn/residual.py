@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from torch.nn.modules import module as hooks
 
 from stretto.kernels.autograd import is_autocast
-from stretto.kernels.norm import Norm, add_and_normalize, normalize
-from stretto.nn.normalization import LayerNorm, RMSNorm, _rms_eps
+from stretto.kernels.norm import add_and_normalize, normalize
+from stretto.nn.normalization import LayerNorm, RMSNorm, norm_of
 
 
 def is_plain(module: Any, *classes: type[nn.Module]) -> bool:
@@ -98,10 +98,7 @@ class Stream:
             x = module(self._settle(branch))
             self.residual = x if replaces else self.residual
             return x
-        if isinstance(module, nn.LayerNorm):
-            norm = Norm(module.weight, module.bias, module.eps, True)
-        else:
-            norm = Norm(module.weight, None, _rms_eps(module.eps, residual.dtype), False)
+        norm = norm_of(module, residual.dtype)
         if branch is None:
             return normalize(residual, norm, dtype=dtype)
         x, self.residual = add_and_normalize(

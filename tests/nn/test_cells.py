@@ -4,7 +4,8 @@ import torch
 from stretto.kernels import runtime
 from stretto.kernels.backend import Path, record_paths
 from stretto.nn import cells
-from tests.nn.test_recurrent import assert_matches, compiled, results, twins
+from tests.nn.test_recurrent import assert_matches
+from tests.nn.twins import compiled, results, twins
 
 CELLS = {
     "lstm": ("LSTMCell", {}),
@@ -24,12 +25,12 @@ def state_for(name, *shape, device):
 @pytest.mark.parametrize("batch", [(), (2,), (0,)], ids=str)
 def test_two_steps_match_torch(name, options, batch, device):
     x = torch.randn(*batch, 3, device=device)
-    assert_matches(*twins(name, 3, 5, module=cells, device=device, **options), x, call=lambda cell, x: cell(x, cell(x)))
+    assert_matches(*twins(name, 3, 5, device=device, **options), x, call=lambda cell, x: cell(x, cell(x)))
 
 
 @every_cell
 def test_an_inference_step_is_one_launch(name, options, device, monkeypatch):
-    ours, stock = twins(name, 3, 5, module=cells, device=device, **options)
+    ours, stock = twins(name, 3, 5, device=device, **options)
     x, state = torch.randn(2, 3, device=device), state_for(name, 2, 5, device=device)
     launches, launch = [], runtime.launch
     monkeypatch.setattr(runtime, "launch", lambda *args, **options: launches.append(launch(*args, **options)))
@@ -40,7 +41,7 @@ def test_an_inference_step_is_one_launch(name, options, device, monkeypatch):
 
 @every_cell
 def test_on_a_cpu_torch_runs_the_cell(name, options):
-    ours, stock = twins(name, 3, 5, module=cells, **options)
+    ours, stock = twins(name, 3, 5, **options)
     x = torch.randn(2, 3)
     with record_paths() as calls:
         torch.testing.assert_close(ours(x), stock(x), rtol=0, atol=0)
@@ -54,7 +55,7 @@ def test_on_a_cpu_torch_runs_the_cell(name, options):
     ids=str,
 )
 def test_raises_what_torch_raises_before_any_launch(name, x, state, device, monkeypatch):
-    ours, stock = twins(name, 3, 5, module=cells, device=device)
+    ours, stock = twins(name, 3, 5, device=device)
     inputs = torch.ones(x, device=device), state_for(name, *state, device=device)
     monkeypatch.setattr(runtime, "launch", None)
     with pytest.raises((ValueError, RuntimeError)) as theirs:
@@ -64,7 +65,7 @@ def test_raises_what_torch_raises_before_any_launch(name, x, state, device, monk
 
 
 def test_autocast(device):
-    ours, stock = twins("LSTMCell", 3, 5, module=cells, device=device)
+    ours, stock = twins("LSTMCell", 3, 5, device=device)
     x, state = torch.randn(2, 3, device=device), state_for("LSTMCell", 2, 5, device=device)
     with torch.autocast(device.type, torch.float16):
         got = results(ours, x, state)

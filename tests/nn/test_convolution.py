@@ -1,38 +1,13 @@
 import copy
-import re
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
-from stretto.kernels.backend import Path, record_paths
+from stretto.kernels.backend import record_paths
 from stretto.nn.convolution import Conv1d, conv1d, conv1d_step
-from tests.compare import assert_as_accurate
-from tests.kernels.test_conv1d import no_tf32  # noqa: F401
-
-
-def swapped(stock):
-    """A copy that has become ours the way that `accelerate` does it."""
-    ours = copy.deepcopy(stock)
-    ours.__class__ = Conv1d
-    return ours
-
-
-def results(layer, x):
-    x = x.detach().to(layer.weight.dtype).requires_grad_()
-    y = layer(x)
-    incoming = (torch.arange(y.numel(), device=y.device) % 7 - 3).view(y.shape).to(y)
-    return y, *torch.autograd.grad(y, [x, *layer.parameters()], incoming)
-
-
-def assert_matches(ours, stock, x):
-    with record_paths() as calls:
-        y, *gradients = zip(results(ours, x), results(stock, x), results(stock.double(), x), strict=True)
-    assert calls == [("conv1d", Path.TRITON)]
-    assert_as_accurate(*y)
-    for gradient in gradients:
-        assert_as_accurate(*gradient, 3)
+from tests.nn.twins import accelerated, assert_same_error, check, compiled, results
 
 
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
@@ -43,7 +18,7 @@ def assert_matches(ours, stock, x):
 )
 def test_a_swapped_layer_matches_torch(device, mode, shape, options):
     stock = nn.Conv1d(4, 8, 4, padding_mode=mode, device=device, **options)
-    assert_matches(swapped(stock), stock, torch.randn(shape, device=device))
+    assert check(stock, torch.randn(shape, device=device)) == {"conv1d": 1}
 
 
 @pytest.mark.parametrize("groups", [1, 4])
@@ -51,7 +26,7 @@ def test_a_transposed_input_gives_an_output_that_views_as_torchs_does(device, gr
     stock = nn.Conv1d(4, 4, 3, groups=groups, device=device)
     kept, x = Conv1d(4, 4, 3, groups=groups, keep_layout=True, device=device), torch.randn(2, 9, 4, device=device).mT
     kept.load_state_dict(stock.state_dict())
-    torch.testing.assert_close(swapped(stock)(x).view(2, -1), stock(x).view(2, -1))
+    torch.testing.assert_close(accelerated(stock)(x).view(2, -1), stock(x).view(2, -1))
     torch.testing.assert_close(kept(x).mT.view(2, -1), stock(x).mT.flatten(1))
 
 
@@ -61,7 +36,7 @@ def test_extras_leave_the_state_dict_alone_and_are_shown():
     x, residual = torch.randn(2, 2, 4, 9)
     assert torch.equal(ours(x, residual=residual), F.silu(stock(F.pad(x, (2, 0)))) + residual)
     assert repr(ours) == repr(stock)[:-1] + ", causal=True, activation='silu')"
-    assert repr(swapped(stock)) == repr(stock)
+    assert repr(accelerated(stock)) == repr(stock)
 
 
 @pytest.mark.parametrize(
@@ -86,10 +61,8 @@ def test_extras_leave_the_state_dict_alone_and_are_shown():
 )
 def test_bad_arguments_raise_what_torch_raises(device, shapes, options):
     tensors = [torch.ones(shape, device=device) for shape in shapes]
-    with pytest.raises(RuntimeError) as stock:
-        F.conv1d(*tensors, **options)
-    with record_paths() as calls, pytest.raises(RuntimeError, match=re.escape(str(stock.value))):
-        conv1d(*tensors, **options)
+    with record_paths() as calls:
+        assert_same_error(conv1d, F.conv1d, *tensors, **options)
     assert not calls
 
 
@@ -130,22 +103,20 @@ def test_the_newest_weights_are_used(device, wrap):
 @pytest.mark.parametrize("groups", [1, 4])
 def test_autocast_keeps_a_residual_stream_in_fp32(device, groups):
     stock = nn.Conv1d(4, 4, 3, padding=1, groups=groups, device=device)
-    ours, x = swapped(stock), torch.randn(2, 4, 9, device=device)
+    ours, x = accelerated(stock), torch.randn(2, 4, 9, device=device)
     with torch.autocast(device.type, torch.float16):
         assert torch.equal(ours(x, residual=x), ours(x) + x)
         assert ours(x, residual=x).dtype == torch.float32
-        assert_matches(ours, stock, x)
+        assert check(stock, x) == {"conv1d": 1}
 
 
 @pytest.mark.parametrize(("groups", "mode"), [(1, "zeros"), (4, "reflect")])
 def test_a_full_graph_equals_eager(device, groups, mode):
     layer = Conv1d(4, 4, 3, groups=groups, padding_mode=mode, causal=True, activation="silu", device=device)
-    compiled = copy.deepcopy(layer)
-    torch.compiler.reset()
-    compiled.compile(fullgraph=True, backend="inductor" if device.type == "cuda" else "aot_eager")
+    fast = compiled(layer, device)
     for length in (17, 33):
         x = torch.randn(2, length, 4, device=device).mT
-        torch.testing.assert_close(results(compiled, x), results(layer, x))
+        torch.testing.assert_close(results(fast, x), results(layer, x))
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from torch import nn
 from torch.nn.utils.parametrizations import weight_norm
 from torch.utils.checkpoint import checkpoint
 
-from tests.nn.twins import accelerated, check, padding_mask, randomized, results
+from tests.nn.twins import accelerated, check, compiled, padding_mask, randomized, results
 
 WIDTH = 16
 OPS = {"conv1d", "recurrent", "attention", "activation", "norm", "cross_entropy"}
@@ -51,7 +51,7 @@ def batch(device="cpu", length=4):
 
 def seeded(model, inputs):
     torch.manual_seed(1)
-    return results(model, inputs)
+    return results(model, *inputs)
 
 
 pytestmark = pytest.mark.filterwarnings("ignore:enable_nested_tensor")
@@ -71,39 +71,36 @@ def test_checkpointing_repeats_every_dropout(device):
 
 
 def test_a_full_graph_compile_equals_eager(device):
-    torch.compiler.reset()
     with torch._dynamo.config.patch(allow_rnn=False), torch._inductor.config.patch(fallback_random=True):
         model, inputs = accelerated(tagger(device, 0.3)), batch(device)
-        compiled = torch.compile(model, fullgraph=True, backend="inductor" if device.type == "cuda" else "aot_eager")
-        torch.testing.assert_close(seeded(compiled, inputs), seeded(model, inputs), rtol=1e-4, atol=1e-4)
+        torch.testing.assert_close(seeded(compiled(model, device), inputs), seeded(model, inputs), rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize("skip_padding", [False, True])
 def test_a_compiled_encoder_takes_a_mask_with_no_hint_and_a_new_length(skip_padding):
     torch.compiler.reset()
     model = accelerated(tagger().transformer.encoder)
-    compiled = torch.compile(model, fullgraph=True, backend="eager")
+    fast = torch.compile(model, fullgraph=True, backend="eager")
     for length in (17, 33):
         inputs = torch.randn(length, 2, WIDTH).transpose(0, 1), torch.randn(length, length), batch(length=length)[1]
-        options = dict(skip_padding=skip_padding)
-        torch.testing.assert_close(results(compiled, inputs, options), results(model, inputs, options))
+        torch.testing.assert_close(*(results(each, *inputs, skip_padding=skip_padding) for each in (fast, model)))
 
 
 def test_copies_are_ours_and_stand_alone():
     model, inputs, file = accelerated(tagger()), batch(), io.BytesIO()
-    expected = results(model, inputs)
+    expected = results(model, *inputs)
     torch.save(model, file)
     clones = copy.deepcopy(model), torch.load(io.BytesIO(file.getvalue()), weights_only=False)
     randomized(model)
     for clone in clones:
         assert list(map(type, clone.modules())) == list(map(type, model.modules()))
-        torch.testing.assert_close(results(clone, inputs), expected)
+        torch.testing.assert_close(results(clone, *inputs), expected)
 
 
 @torch.no_grad()
 def test_new_weights_are_the_ones_used(device):
     model, other, inputs = accelerated(tagger(device)), tagger(device), batch(device)
-    close = functools.partial(torch.testing.assert_close, expected=other(*inputs), rtol=1e-2, atol=1e-2)
+    close = functools.partial(torch.testing.assert_close, expected=other(*inputs), rtol=1e-4, atol=1e-4)
     close(torch.func.functional_call(model, other.state_dict(), inputs))
     model.load_state_dict(other.state_dict(), assign=True)
     close(model(*inputs))
@@ -157,17 +154,17 @@ def captured(call):
 def test_a_training_step_replays_from_a_graph_on_new_inputs(device):
     model, inputs, others = accelerated(tagger(device)), batch(device, 70), batch(device, 70)
     others[1][0, 5:] = True
-    graph, replayed = captured(lambda: results(model, inputs))
+    graph, replayed = captured(lambda: results(model, *inputs))
     for old, new in zip(inputs, others, strict=True):
         old.copy_(new)
     graph.replay()
-    torch.testing.assert_close(replayed, results(copy.deepcopy(model), others))
+    torch.testing.assert_close(replayed, results(copy.deepcopy(model), *others))
 
 
 @pytest.mark.gpu
 def test_each_replay_draws_new_dropout(device):
     model, inputs = accelerated(tagger(device, 0.3)), batch(device, 70)
-    graph, (outputs, _) = captured(lambda: results(model, inputs))
+    graph, (outputs, _) = captured(lambda: results(model, *inputs))
     graph.replay()
     first = [y.clone() for y in outputs]
     graph.replay()

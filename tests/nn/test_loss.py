@@ -1,6 +1,4 @@
-import copy
 import functools
-import pickle
 
 import pytest
 import torch
@@ -10,7 +8,7 @@ from stretto.kernels.backend import Path, record_paths
 from stretto.nn.loss import CrossEntropyLoss, cross_entropy, linear_cross_entropy
 from tests.compare import assert_as_accurate
 from tests.kernels.training import run
-from tests.nn.test_normalization import assert_same_error
+from tests.nn.twins import assert_same_error
 
 TARGETS = {
     "batch": ((4, 5), lambda: torch.tensor([0, 4, -100, 2])),
@@ -68,15 +66,11 @@ def test_the_linear_loss_under_autocast_with_a_scaled_loss(device):
         assert_as_accurate(*compared, 3)
 
 
-def test_the_module_has_only_torchs_state_and_survives_copying(device):
-    stock = torch.nn.CrossEntropyLoss(torch.rand(5, device=device), ignore_index=1)
-    ours = CrossEntropyLoss(torch.ones(5, device=device), ignore_index=1)
-    ours.load_state_dict(stock.state_dict())
-    assert vars(ours).keys() == vars(stock).keys()
+def test_the_module_ignores_the_class_that_it_is_told_to(device):
     logits, target = torch.randn(3, 5, device=device), torch.arange(3, device=device)
-    for other in (copy.deepcopy(ours), pickle.loads(pickle.dumps(ours))):
-        assert type(other) is CrossEntropyLoss
-        torch.testing.assert_close(other(logits, target), stock(logits, target))
+    torch.testing.assert_close(
+        CrossEntropyLoss(ignore_index=1)(logits, target), F.cross_entropy(logits[::2], target[::2])
+    )
 
 
 def test_bad_input_raises_what_torch_raises(device):

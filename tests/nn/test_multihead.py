@@ -1,6 +1,5 @@
 import functools
 import itertools
-import re
 
 import pytest
 import torch
@@ -8,7 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from stretto.nn import MultiheadAttention
-from tests.nn.twins import accelerated, check, padding_mask, randomized, results
+from tests.nn.twins import accelerated, assert_same_error, check, padding_mask, randomized, results
 
 WIDTH, HEADS, BATCH, QUERIES = 16, 2, 3, 5
 
@@ -65,7 +64,7 @@ def test_every_layout_and_kind_of_weights_matches_torch(name):
         options = CASES[name] | dict(batched=layout > 0, batch_first=layout > 1)
         stock, *inputs, padding, matrix = case(**options, dtype=torch.float64)
         args = (*inputs, padding, weights, matrix, average)
-        torch.testing.assert_close(results(accelerated(stock), args), results(stock, args))
+        torch.testing.assert_close(results(accelerated(stock), *args), results(stock, *args))
 
 
 @pytest.mark.parametrize("padding", [None, "bool"])
@@ -73,7 +72,7 @@ def test_every_layout_and_kind_of_weights_matches_torch(name):
 def test_the_causal_hint_is_trusted_only_where_torch_trusts_it(padding, need_weights):
     stock, *inputs, padding, matrix = case("memory", "bool", padding, add_bias_kv=True, dtype=torch.float64)
     args = (*inputs, padding, need_weights, matrix, True, True)
-    torch.testing.assert_close(results(accelerated(stock), args), results(stock, args))
+    torch.testing.assert_close(results(accelerated(stock), *args), results(stock, *args))
 
 
 @pytest.mark.parametrize("dropout", [0.0, 0.5])
@@ -81,7 +80,7 @@ def test_the_causal_hint_is_trusted_only_where_torch_trusts_it(padding, need_wei
 def test_a_query_with_no_key_gives_zero_and_no_gradient(need_weights, dropout, device):
     layer = MultiheadAttention(WIDTH, HEADS, dropout, bias=False, batch_first=True, device=device)
     x = torch.randn(2, 4, WIDTH, device=device)
-    outputs, gradients = results(layer, (x, x, x, padding_mask([0, 3], 4, device), need_weights))
+    outputs, gradients = results(layer, x, x, x, padding_mask([0, 3], 4, device), need_weights)
     assert all(y[1].any() and not y[0].any() for y in (*outputs, gradients[0]))
     assert all(gradient.isfinite().all() for gradient in gradients)
 
@@ -113,7 +112,7 @@ def test_no_tensor_has_a_matrix_for_each_head():
 @pytest.mark.parametrize("shape", [(0, 2), (3, 0)], ids=str)
 def test_an_empty_input_gives_an_empty_output(shape, device):
     x = torch.randn(*shape, WIDTH, device=device)
-    (out,), gradients = results(MultiheadAttention(WIDTH, HEADS, device=device), (x, x, x, None, False))
+    (out,), gradients = results(MultiheadAttention(WIDTH, HEADS, device=device), x, x, x, None, False)
     assert out.shape == x.shape
     assert not any(gradient.any() for gradient in gradients)
 
@@ -139,7 +138,4 @@ BAD = {
 def test_bad_input_raises_what_torch_raises(name):
     stock, query, key, value, *_ = case("separate")
     arguments = dict(query=query, key=key, value=value, need_weights=False) | BAD[name]
-    with pytest.raises((AssertionError, RuntimeError)) as expected:
-        stock(**arguments)
-    with pytest.raises(expected.type, match=re.escape(str(expected.value))):
-        accelerated(stock)(**arguments)
+    assert_same_error(accelerated(stock), stock, **arguments)

@@ -31,7 +31,7 @@ def causal(length, device="cpu"):
 
 def assert_same(ours, stock, *args, **kwargs):
     """In float64, on the reference path."""
-    got, expected = (results(model.double(), args, kwargs, torch.float64) for model in (ours, stock))
+    got, expected = (results(model.double(), *args, dtype=torch.float64, **kwargs) for model in (ours, stock))
     torch.testing.assert_close(got, expected)
 
 
@@ -141,7 +141,7 @@ def test_skipping_padding_trains_on_the_kernels(device):
 
 def test_skipping_a_batch_of_nothing_but_padding_gives_zeros(device):
     model, x = accelerated(encoder(1, norm=False).to(device)), torch.randn(2, 3, WIDTH, device=device)
-    outputs, gradients = results(model, (x, None, padding_mask([0, 0], 3, device)), dict(skip_padding=True))
+    outputs, gradients = results(model, x, None, padding_mask([0, 0], 3, device), skip_padding=True)
     assert not any(each.any() for each in (*outputs, *gradients))
 
 
