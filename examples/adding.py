@@ -36,9 +36,7 @@ def make_batch(size: int, length: int) -> loop.Batch:
 def main(argv: Sequence[str] | None = None) -> dict[str, float]:
     parser = loop.parser(__doc__, "adding", weight_decay=0.0, clip=0.02)
     parser.add_argument("--growing-steps", type=int, default=0, help="in which training sequences grow from 20 to 600")
-    parser.add_argument("--encoder", choices=list(SHAPES), default="tcn", help="each has its own defaults")
-    encoder = parser.parse_args(argv).encoder
-    parser.set_defaults(output=parser.get_default("output") / encoder, **RECIPES[encoder])
+    loop.add_encoder(parser, argv, RECIPES)
     args = loop.parse(parser, argv)
     length, held_out = (SHORTEST, 8) if args.quick else (LENGTH, 1000)
     validation, test = (make_batch(held_out, length) for _ in range(2))
@@ -49,7 +47,7 @@ def main(argv: Sequence[str] | None = None) -> dict[str, float]:
             grown = min(step / max(args.growing_steps, 1), 1)
             yield make_batch(args.batch_size, round(SHORTEST * (length / SHORTEST) ** grown))
 
-    model = small.Model(config(encoder))
+    model = small.Model(config(args.encoder))
     loop.train(model, epochs, lambda model: model(**validation).loss, args)
     with torch.no_grad():
         return measures.finish(model, args, {"test MSE": float(model(**test).loss)})

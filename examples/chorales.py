@@ -53,15 +53,13 @@ def chord_nll(model: torch.nn.Module, examples: list[loop.Batch]) -> float:
 def main(argv: Sequence[str] | None = None) -> dict[str, float]:
     parser = loop.parser(__doc__, "chorales", batch_size=4, clip=1 / KEYS)  # the model's loss is a mean over the keys
     parser.add_argument("--data", type=Path, help=f"a JSON file of {SOURCE}")
-    parser.add_argument("--encoder", choices=list(SHAPES), default="tcn", help="each has its own defaults")
-    encoder = parser.parse_args(argv).encoder
-    parser.set_defaults(output=parser.get_default("output") / encoder, **RECIPES[encoder])
+    loop.add_encoder(parser, argv, RECIPES)
     args = loop.parse(parser, argv)
     training, validation, test = (
         [{"inputs": roll, "labels": roll} for roll in read_rolls(args, split)] for split in ("train", "valid", "test")
     )
 
-    model = small.Model(config(encoder))
+    model = small.Model(config(args.encoder))
     # Most keys are up most of the time. Starting from how often saves the first epochs.
     model.head.bias.data = torch.cat([example["labels"] for example in training]).mean(0).logit(1e-4)
     loop.train(model, loop.bucketed(training, args), lambda model: chord_nll(model, validation), args)

@@ -20,7 +20,7 @@ def main(argv: Sequence[str] | None = None) -> dict[str, float]:
         return {"inputs": images[indices], "labels": labels[indices]}
 
     model = small.Model(small.Config(encoder="conv_pool_2d", features=1, outputs=10, width=64, layers=3, dropout=0.2))
-    epochs = loop.generated(lambda: batch(training[torch.randint(len(training), (args.batch_size,))]))
+    epochs = loop.generated(lambda: batch(loop.draw(training, args)))
     loop.train(model, epochs, lambda model: measures.error_rate(model, [batch(validation)]), args)
     return measures.finish(model, args, {"test accuracy": 1 - measures.error_rate(model, [batch(test)])})
 

@@ -35,9 +35,8 @@ def main(argv: Sequence[str] | None = None) -> dict[str, float]:
     training, validation, test = returns.tensor_split([len(returns) * 8 // 10, len(returns) * 9 // 10])  # in time order
 
     def make_batch() -> loop.Batch:
-        windows = training.unfold(0, WINDOW, 1).mT
-        chosen = windows[torch.randint(len(windows), (args.batch_size,))]
-        return {"inputs": chosen, "labels": chosen}
+        windows = loop.draw(training.unfold(0, WINDOW, 1).mT, args)
+        return {"inputs": windows, "labels": windows}
 
     config = small.Config(encoder="gru", head="next", problem="regression", features=ASSETS, outputs=ASSETS, width=32)
     model = small.Model(config)

@@ -49,6 +49,13 @@ def parser(description: str | None, name: str, **defaults: Any) -> argparse.Argu
     return parser
 
 
+def add_encoder(parser: argparse.ArgumentParser, argv: Sequence[str] | None, recipes: Mapping[str, Any]) -> None:
+    """An --encoder, whose recipe sets the other arguments' defaults. Call it after adding those."""
+    parser.add_argument("--encoder", choices=list(recipes), default="tcn", help="each has its own defaults")
+    encoder = parser.parse_args(argv).encoder
+    parser.set_defaults(output=parser.get_default("output") / encoder, **recipes[encoder])
+
+
 def parse(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> argparse.Namespace:
     """Also seeds torch, so call it before making the model."""
     if parser.parse_args(argv).quick:
@@ -68,6 +75,8 @@ def bucketed(
     examples: Sequence[Batch], args: argparse.Namespace, collate: Callable[..., Batch] = pad, by: str | None = None
 ) -> Epochs:
     """Shuffled batches of examples whose field `by`, or else whose first, is of similar length."""
+    if not examples:
+        raise SystemExit("A split of the data has no examples")  # the loop would wait for a batch for ever
     buckets = LengthBuckets([len(x[by or next(iter(x))]) for x in examples], args.batch_size, seed=args.seed)
 
     def epochs(epoch: int) -> Iterator[Batch]:
@@ -80,6 +89,11 @@ def bucketed(
 def generated(make_batch: Callable[[], Batch]) -> Epochs:
     """Fresh batches without end. Use torch's random numbers: the loop seeds them for each batch."""
     return lambda epoch: (make_batch() for _ in itertools.count())
+
+
+def draw(items: Tensor, args: argparse.Namespace) -> Tensor:
+    """A batch of rows, at random."""
+    return items[torch.randint(len(items), (args.batch_size,))]
 
 
 def to_device(batch: Batch, device: torch.device) -> Batch:

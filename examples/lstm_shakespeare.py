@@ -37,8 +37,7 @@ def main(argv: Sequence[str] | None = None) -> dict[str, float]:
     training, validation, test = (torch.tensor([ids[character] for character in text]) for text in texts)
 
     def make_batch() -> loop.Batch:
-        windows = training.unfold(0, WINDOW, 1)
-        tokens = windows[torch.randint(len(windows), (args.batch_size,))]
+        tokens = loop.draw(training.unfold(0, WINDOW, 1), args)
         return {"inputs": tokens, "labels": tokens}
 
     model = small.Model(config(len(alphabet)))

@@ -63,7 +63,7 @@ def main(argv: Sequence[str] | None = None) -> dict[str, float]:
     size = colours.shape[1]
     config = small.Config(encoder="autoencoder", problem="regression", features=size, outputs=size, width=32, layers=2)
     model = small.Model(config)
-    epochs = loop.generated(lambda: batch(training[torch.randint(len(training), (args.batch_size,))]))
+    epochs = loop.generated(lambda: batch(loop.draw(training, args)))
     loop.train(model, epochs, lambda model: model(**batch(validation)).loss, args)
     with torch.no_grad():
         codes, error = model.code(colours[test]).cpu(), float(model(**batch(test)).loss)

@@ -6,7 +6,7 @@ import tokenizers
 import torch
 from torch import Tensor
 
-from examples import corpora
+from examples import corpora, loop
 from stretto.data import train_bpe
 
 
@@ -26,5 +26,4 @@ def tokenize(args: argparse.Namespace, *special_tokens: str) -> tuple[tokenizers
 
 
 def random_windows(tokens: Tensor, args: argparse.Namespace) -> Tensor:
-    windows = tokens.unfold(0, args.context, 1)
-    return windows[torch.randint(len(windows), (args.batch_size,))]
+    return loop.draw(tokens.unfold(0, args.context, 1), args)

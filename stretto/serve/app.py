@@ -5,7 +5,6 @@ from typing import NoReturn
 
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
-from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from stretto.serve import encoding
@@ -38,7 +37,7 @@ def create_app(models: Sequence[Served], policy: Policy) -> ASGIApp:
     app.add_middleware(Guard, policy=policy, metrics=metrics)
 
     def route(method: str, path: str) -> Callable[[Endpoint], None]:
-        return lambda endpoint: app.router.routes.append(Route(path, _Handler(path, endpoint), methods=[method]))
+        return lambda endpoint: app.add_route(path, _Handler(path, endpoint), [method])  # type: ignore[arg-type]
 
     @app.exception_handler(HTTPException)
     async def refuse(request: Request, error: HTTPException) -> NoReturn:

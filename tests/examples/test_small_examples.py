@@ -4,7 +4,7 @@ import math
 import pytest
 import torch
 
-from examples import adding, chorales, ctc, forecast, measures, quasars, reber, tagger
+from examples import adding, chorales, conv_polarity, ctc, forecast, measures, quasars, reber, tagger
 from stretto.models import small
 
 RUNS = [
@@ -42,6 +42,13 @@ def test_the_chorales_nll_is_summed_over_keys_and_averaged_over_steps():
     ]
     nll = chorales.chord_nll(model, [{"inputs": roll, "labels": roll} for roll in rolls])
     assert nll == pytest.approx(torch.cat(sums).mean().item(), rel=1e-5)
+
+
+def test_empty_data_is_an_error_and_no_hang(tmp_path):
+    for name in ("neg", "pos"):
+        (tmp_path / f"rt-polarity.{name}").touch()
+    with pytest.raises(SystemExit, match="no examples"):
+        conv_polarity.main(["--data", str(tmp_path), "--output", str(tmp_path)])
 
 
 def test_the_error_rate_skips_padding():
