@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+import traceback
 from collections import deque
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -61,6 +62,7 @@ class Batcher:
         try:
             results = calls[0].run([each for call in calls for each in call.inputs])
         except BaseException as error:  # a panic in a Rust library is not an Exception
+            traceback.clear_frames(error.__traceback__)  # they hold tensors, and memory may be what ran out
             if len(calls) > 1:  # alone, each gets its own results or its own error
                 for call in calls:
                     self._run([call])

@@ -1,15 +1,18 @@
 """Access, limits, departed and slow clients, failures and shutdown. Tests hand out the engine's steps one by one."""
 
 import contextlib
+import gc
 import json
 import math
 import signal
 import socket
 import threading
+import weakref
 
 import numpy as np
 import openai
 import pytest
+import torch
 
 import stretto
 from stretto.serve import generating, stepper
@@ -308,6 +311,26 @@ def test_health_follows_steps_that_keep_failing(start, monkeypatch):
     ]
     monkeypatch.undo()
     assert (server.call(PATH, {"prompt": "a"})[0], server.call("/health")[0]) == (200, 200)
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [(PATH, LONG), (PATH, STREAM), ("/v1/embeddings", {"input": "a"})],
+    ids=["whole", "stream", "embed"],
+)
+def test_a_failure_frees_its_tensors_without_the_collector(path, body, start, monkeypatch, request):
+    """The server seldom runs the collector, and the failure may be a lack of memory."""
+    (server, engine), held = start(), []
+
+    def run_out(*arguments, **options):
+        held.append(weakref.ref(activations := torch.ones(1)))
+        raise torch.OutOfMemoryError(f"with {len(activations)} in hand")
+
+    monkeypatch.setattr(engine.model.body, "forward", run_out)
+    gc.disable()
+    request.addfinalizer(gc.enable)
+    assert "server_error" in str(server.call(path, body)[1])
+    eventually(lambda: held[0]() is None, patience=10)
 
 
 def test_a_dead_engine_fails_every_waiting_request(start, monkeypatch):
