@@ -184,6 +184,15 @@ def test_faint_keys_are_attended_where_something_else_hides_the_clear_ones(hidde
     torch.testing.assert_close(attend(q, v, v, Pattern(mask, **options)), torch.ones_like(q))
 
 
+def test_the_reference_gives_0_to_a_query_with_no_key_whichever_kernel_torch_picks(device, monkeypatch):
+    monkeypatch.setenv("STRETTO_BACKEND", "reference")
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True)  # for the mask that a GPU's kernels are given
+    q = torch.randn(2, 1, 128, 64, dtype=torch.float16, device=device)
+    out = sdpa(q, q, q, torch.tensor([False, True], device=device).view(2, 1, 1, 1))
+    assert not out[0].any()
+    torch.testing.assert_close(out[1:], sdpa(q[1:], q[1:], q[1:]), atol=2e-3, rtol=2e-3)
+
+
 def test_rows_of_no_sequence_get_no_gradient_and_wrong_lengths_stay_inside(device):
     (x,) = leaves(device, (6, 1, 8))
     extents = Extents(*torch.tensor([[0, 4], [2, 1000]], dtype=torch.int32, device=device))

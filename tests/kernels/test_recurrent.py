@@ -168,7 +168,8 @@ def train_once(dtype, precision, steps=(2,), **case):
 
 
 def train_in_tf32():
-    train_once(torch.float32, "tf32", batch=16, inputs=256, hidden=256)
+    """The largest weights that stay on chip."""
+    train_once(torch.float32, "tf32", batch=16, inputs=256, hidden=768)
 
 
 def test_compiles_to_rounded_tf32_where_the_rnn_switch_allows_it():
@@ -225,7 +226,7 @@ def test_programs_that_wait_never_outnumber_the_multiprocessors(multiprocessors)
 
 
 @pytest.mark.parametrize("shape", [(5, 3, 7), (129, 33, 130), (20, 1100, 3)], ids=str)
-def test_the_product_at_the_rnn_switchs_precision(shape, device, monkeypatch):
+def test_the_product_at_the_rnn_switchs_precision_matches_the_reference(shape, device, monkeypatch):
     """cuBLAS's switch is set the other way, so that our kernel runs. The last shape splits its depth."""
     make = Maker(torch.float32, device)
     a, b = make(*shape[:2], layout="transposed"), make(*shape[1:], layout="sliced")
@@ -237,7 +238,7 @@ def test_the_product_at_the_rnn_switchs_precision(shape, device, monkeypatch):
 
 
 @pytest.mark.parametrize("shape", [(129, 33, 130), (20, 1100, 3)], ids=str)
-def test_the_tf32_product_of_small_integers_is_exact(shape, device, monkeypatch):
+def test_the_tf32_product_of_small_integers_equals_the_reference(shape, device, monkeypatch):
     make = Maker(torch.float32, device)
     a, b = (make(*size, scale=4, layout="sliced").round_() for size in (shape[:2], shape[1:]))
     monkeypatch.setattr(torch.backends.cudnn.rnn, "fp32_precision", "tf32")

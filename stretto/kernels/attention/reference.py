@@ -137,7 +137,9 @@ def _batched(q: Tensor, k: Tensor, v: Tensor, pattern: Pattern) -> Tensor:
     if any(extra is not None for extra in extras) or (pattern.causal and not own_flag):
         q, k, v, mask = _spelled_out(q, k, v, mask, pattern)
     if mask is not None and q.is_cuda:  # the fused kernels there need a column for each key, and the dtype of q
-        mask = (mask.to(q.dtype) if mask.is_floating_point() else mask).expand(-1, -1, -1, k.shape[2])
+        # Left to itself, torch 2.11 gives cuDNN a finite number for False, and a row with no key then sees them all.
+        mask = mask if mask.is_floating_point() else torch.where(mask, 0.0, -math.inf)
+        mask = mask.to(q.dtype).expand(-1, -1, -1, k.shape[2])
     causal, grouped = pattern.causal and mask is None, bool(q.shape[1] != k.shape[1])
     return F.scaled_dot_product_attention(
         q, k, v, mask, pattern.dropout, causal, scale=pattern.scale, enable_gqa=grouped

@@ -8,6 +8,8 @@ from stretto.kernels.runtime import Hardware, ceil_div, power_of_two
 
 LINES = 64  # weight rows a program: the height of one of Hopper's tensor-core instructions
 MAX_ROWS = 64
+HOPPER_WEIGHTS = 128 * 1024  # bytes a program, which leave shared memory for many rows and for streaming the rest
+HOPPER_WHOLE_WEIGHTS = 192 * 1024  # the same with 16 rows, and nothing to stream
 STEPPED_LANES = 8  # lanes a launch where each step is one. It bounds the exchange's memory
 
 
@@ -70,14 +72,21 @@ def loop_tile(
     least_rows = 16 if batch > 8 and hidden > 256 else 8  # on Triton 3.6, Hopper's instructions need 16
     rows = _rows(batch, lanes // directions, least_rows, max(most_rows, 8))
     chunk = min(512 // itemsize, whole)
-    kept = min(on_chip // (lines * chunk * itemsize), ceil_div(hidden, chunk)) if lanes else 0
+    chunks, chunk_bytes = ceil_div(hidden, chunk), lines * chunk * itemsize
+    on_hopper = tensor_cores and gpu.capability == 90
+    if on_hopper and rows == 16 and chunks * chunk_bytes <= HOPPER_WHOLE_WEIGHTS:
+        on_chip = HOPPER_WHOLE_WEIGHTS
+    kept = min(on_chip // chunk_bytes, chunks) if lanes else 0
     columns = max(min(64 if tensor_cores else 16, whole), units)
-    return LoopTile(rows, units, kept, chunk, columns, warps=4 * max(lines // LINES, 1))
+    # Four warps would spill. Going backward, TF32 weights pass through registers to be transposed.
+    transposes = on_hopper and itemsize == 4 and chunks > 4 and rows >= 16
+    crowded = lines > LINES or (backward and (rows == MAX_ROWS or transposes))
+    return LoopTile(rows, units, kept, chunk, columns, warps=8 if crowded else 4)
 
 
 def _weight_bytes(gpu: Hardware) -> int:
     """Hopper's tensor cores read weights from shared memory. Elsewhere they sit in registers."""
-    return (128 if gpu.capability == 90 else 32) * 1024
+    return HOPPER_WEIGHTS if gpu.capability == 90 else 32 * 1024
 
 
 def _rows(batch: int, lanes: int, least: int, most: int) -> int:
