@@ -172,6 +172,7 @@ def _is_usable(question: Question, plan: Any, checks: Sequence[Callable[[], None
         print(f"  {plan} does not fit this card")
     except (AssertionError, RuntimeError, triton.CompilationError) as error:
         if isinstance(error, torch.OutOfMemoryError | torch.AcceleratorError) or "[CUDA]" in str(error):
+            error.add_note(f"The candidate was {plan}")
             raise  # after a fault on the device nothing more can be run
         print(f"  {plan} {'IS WRONG' if isinstance(error, AssertionError) else 'does not compile'}: {error!s:.200}")
     else:

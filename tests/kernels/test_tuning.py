@@ -226,28 +226,22 @@ def sampled_candidates(name):
     return found
 
 
-def tabled_paged_plan():
-    return mock.patch.object(paged_attention.launch, "plan", tuning.tabled(inspect.unwrap(paged_attention.launch.plan)))
-
-
 @pytest.mark.parametrize("name", SMALL)
 def test_a_sample_of_candidates_matches_the_reference(name, device):
-    with tabled_paged_plan():
-        for question, plan, cases in sampled_candidates(name):
-            for case in cases:
-                check = case.checker()
-                with _search.answering(question, plan):
-                    check()
+    for question, plan, cases in sampled_candidates(name):
+        for case in cases:
+            check = case.checker()
+            with _search.answering(question, plan):
+                check()
 
 
 def compile_sample(name):
     """On threads, as the tuner does. The launches that follow must find nothing left to compile."""
-    with tabled_paged_plan():
-        question, plan, cases = sampled_candidates(name)[0]
-        cases = [_search.Prepared(cases[0].case._replace(backward=False))]
-        _search.compile_all(question, [plan], cases, jobs=2)
-        with _search.answering(question, plan), mock.patch.object(triton.JITFunction, "_do_compile", None):
-            cases[0].run()
+    question, plan, cases = sampled_candidates(name)[0]
+    cases = [_search.Prepared(cases[0].case._replace(backward=False))]
+    _search.compile_all(question, [plan], cases, jobs=2)
+    with _search.answering(question, plan), mock.patch.object(triton.JITFunction, "_do_compile", None):
+        cases[0].run()
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the cases' tensors would be on the GPU, which runs the sample")

@@ -2,7 +2,7 @@ import triton
 import triton.language as tl
 
 from stretto.kernels.dropout.kernel import apply_dropout, load_seed
-from stretto.kernels.norm.kernel import load_tile
+from stretto.kernels.primitives import is_half, load_tile
 
 
 @triton.jit
@@ -83,7 +83,7 @@ def activation_kernel(
 ):  # fmt: skip
     """Y: [rows, WIDTH]. A gated row of X holds WIDTH gates and then WIDTH values."""
     blocks: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
-    HALF: tl.constexpr = X.dtype.element_ty.primitive_bitwidth == 16
+    HALF: tl.constexpr = is_half(X.dtype)
     program = tl.program_id(0).to(tl.int64)
     row, first_column = program // blocks * ROWS + tl.arange(0, ROWS)[:, None], program % blocks * BLOCK
     column = first_column + tl.arange(0, BLOCK)[None, :]
@@ -106,7 +106,7 @@ def activation_backward_kernel(
 
     Each keeps its share of the bias's gradient in registers, and writes it to SUMS: [programs, X's width].
     """
-    HALF: tl.constexpr = X.dtype.element_ty.primitive_bitwidth == 16
+    HALF: tl.constexpr = is_half(X.dtype)
     X_WIDTH: tl.constexpr = 2 * WIDTH if GATED else WIDTH
     program, first_column = tl.program_id(1).to(tl.int64), tl.program_id(0).to(tl.int64) * BLOCK
     column = first_column + tl.arange(0, BLOCK)[None, :]

@@ -16,7 +16,6 @@ from stretto.kernels.attention.kernel import (
     store_rows,
 )
 from stretto.kernels.attention.scoring import (
-    LOG2_E,
     allowed_in,
     bias_in,
     boost_of,
@@ -27,6 +26,7 @@ from stretto.kernels.attention.scoring import (
     salts_of,
     span_of,
 )
+from stretto.kernels.primitives import LOG2_E
 
 
 @triton.jit

@@ -1,17 +1,25 @@
 """Allocation and launches. An operator takes no record, so a `Pattern` arrives as its tensors and then its settings."""
 
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from stretto.kernels import runtime
-from stretto.kernels.attention.backward import bias_gradient_kernel, key_gradient_kernel, query_gradient_kernel
+from stretto.kernels.attention.backward import key_gradient_kernel, query_gradient_kernel
+from stretto.kernels.attention.biases import fill_gradients
 from stretto.kernels.attention.forward import attention_kernel
 from stretto.kernels.attention.kernel import Statistics
-from stretto.kernels.attention.operands import Operands, is_additive, is_surveyed, shape_of, strides_of, tma_geometry
+from stretto.kernels.attention.operands import (
+    Operands,
+    backward_of,
+    is_additive,
+    is_surveyed,
+    shape_of,
+    strides_of,
+    tma_geometry,
+)
 from stretto.kernels.attention.plans import Plan, gluon_is_checked
 from stretto.kernels.attention.reference import Pattern, split_heads
 from stretto.kernels.attention.scoring import SURVEY_TILE
@@ -52,7 +60,7 @@ def _outputs(
     return outputs
 
 
-def _unpack(saved: Sequence[Tensor], mask: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
+def unpack(saved: Sequence[Tensor], mask: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
     """The output, the log of the sum of weights, the top score and the spans, from a training call's results."""
     return saved[0], saved[1], saved[2] if is_additive(mask) else None, saved[-1] if is_surveyed(mask) else None
 
@@ -64,7 +72,7 @@ def attention(
 ) -> list[Tensor]:  # fmt: skip
     """The output and, if it `trains`, what the backward pass needs. `cleared` zeroes packed rows of no sequence."""
     outputs, mask = _outputs(q, k, v, trains, cleared, tensors), tensors[0]
-    out, lse, top, spans = _unpack(outputs, mask) if trains else (outputs[0], None, None, None)
+    out, lse, top, spans = unpack(outputs, mask) if trains else (outputs[0], None, None, None)
     if not trains and mask is not None and is_surveyed(mask):
         spans = _spans(q, k, mask)
     settings = (scale, dropout, causal, window, bottom_right, longest, longest_keys)
@@ -121,8 +129,8 @@ def _gradients(
     grad_out: Tensor, inputs: Sequence[Tensor], saved: Sequence[Tensor], wanted: Sequence[bool],
     tensors: Sequence[Tensor | None], *_: Any,
 ) -> list[Tensor]:  # fmt: skip
-    biases = [x.new_empty(x.shape) for x, needed in zip(tensors, wanted, strict=False) if needed and x is not None]
-    return [_laid_out_like(x, x.shape[-1], cleared=True) for x in inputs] + biases
+    learned = [x.new_empty(x.shape) for x, needed in zip(tensors, wanted, strict=False) if needed and x is not None]
+    return [_laid_out_like(x, x.shape[-1], cleared=True) for x in inputs] + learned
 
 
 @runtime.register(_gradients)
@@ -135,7 +143,7 @@ def attention_backward(
     `wanted` among the mask, the slopes and the table.
     """
     settings = (scale, dropout, causal, window, bottom_right, longest, longest_keys)
-    out, lse, top, spans = _unpack(saved, tensors[0])
+    out, lse, top, spans = unpack(saved, tensors[0])
     gradients = _gradients(grad_out, inputs, saved, wanted, tensors)
     q, k, v = inputs if len(inputs) == 3 else split_heads(inputs[0], out.shape[1])
     grad_q, grad_k, grad_v = gradients[:3] if len(inputs) == 3 else split_heads(gradients[0], out.shape[1])
@@ -144,24 +152,14 @@ def attention_backward(
     known: tuple[Any, ...] = (q, k, v, grad_out, lse, top, _statistic(q), spans, *tensors)
     _backward((out, grad_q, grad_k, grad_v, *known), *settings, any(wanted))
     if any(wanted):
-        _bias_gradients(iter(gradients[len(inputs) :]), wanted, *_shared(*known, *settings))
+        fill_gradients(gradients[len(inputs) :], wanted, backward_of(*known, *settings))
     return gradients
-
-
-def _shared(
-    q: Tensor, k: Tensor, v: Tensor, grad_out: Tensor, lse: Tensor, top: Tensor | None, delta: Tensor,
-    spans: Tensor | None, *pattern: Any,
-) -> tuple[Operands, tuple[Any, ...], Tensor]:  # fmt: skip
-    """The call, the arguments with which every backward kernel begins, and the output's gradient."""
-    call, operands = Operands(q, k, v, Pattern._make(pattern), spans), (q, k, v, grad_out)
-    statistics = Statistics(lse, top, delta, lse.shape[2])
-    return call, (*operands, *map(strides_of, operands), statistics, *call.shared), grad_out
 
 
 @replayed
 def _backward(launch: Launch, out: Tensor, grad_q: Tensor, grad_k: Tensor, grad_v: Tensor, *rest: Any) -> None:
-    """`rest` is the arguments of `_shared`, and then whether a bias is learned."""
-    (call, shared, grad_out), learns = _shared(*rest[:-1]), rest[-1]
+    """`rest` is the arguments of `backward_of`, and then whether a bias is learned."""
+    (call, shared, grad_out), learns = backward_of(*rest[:-1]), rest[-1]
     plan = call.plan("queries")
     tiles = runtime.ceil_div(call.longest, plan.tile)
     launch(
@@ -176,66 +174,3 @@ def _backward(launch: Launch, out: Tensor, grad_q: Tensor, grad_k: Tensor, grad_
         *shared, grad_k, grad_v, strides_of(grad_k), strides_of(grad_v), *call.descriptors(plan, call.q, grad_out),
         tiles, **call.options(plan, grad_out),
     )  # fmt: skip
-
-
-def _bias_gradients(
-    biases: Iterator[Tensor], wanted: Sequence[bool], call: Operands, shared: Sequence[Any], grad_out: Tensor
-) -> None:
-    if wanted[0]:
-        _mask_gradient(next(biases), call, shared, grad_out)
-    if wanted[1] or wanted[2]:
-        by_offset = _offset_gradient(call, shared, grad_out)
-        reach = by_offset.shape[1] // 2
-        offsets = torch.arange(-reach, reach + 1, device=grad_out.device)
-        if wanted[1]:
-            next(biases).copy_(-(by_offset * offsets.abs()).sum(1))
-        if wanted[2]:
-            _fold_offsets(next(biases), by_offset)
-
-
-def _count_splits(call: Operands, own: Sequence[int], summed: Sequence[int]) -> int:
-    """A small bias has too few tiles to fill the GPU, so several programs share the sum for each."""
-    return max(min(4 * call.gpu.multiprocessors // max(math.prod(own), 1), math.prod(summed)), 1)
-
-
-def _sum_scores(
-    sums: Tensor, call: Operands, shared: Sequence[Any], grad_out: Tensor, own: Sequence[int], summed: Sequence[int],
-    by_offset: bool,
-) -> None:  # fmt: skip
-    runtime.launch(
-        bias_gradient_kernel, (math.prod(own), len(sums)), *shared, sums, *own, *summed,
-        BY_OFFSET=by_offset, **call.options(call.plan("bias"), grad_out),
-    )  # fmt: skip
-
-
-def _mask_gradient(gradient: Tensor, call: Operands, shared: Sequence[Any], grad_out: Tensor) -> None:
-    tile, (entries, heads, queries, keys) = call.plan("bias").tile, gradient.shape
-    own = (entries, heads, runtime.ceil_div(queries, tile), runtime.ceil_div(keys, tile))
-    counts = (call.sequences, call.heads, runtime.ceil_div(call.longest, tile), runtime.ceil_div(call.key_rows, tile))
-    summed = [count // max(owned, 1) for count, owned in zip(counts, own, strict=True)]
-    splits = _count_splits(call, own, summed)
-    sums = gradient[None] if splits == 1 else gradient.new_empty(splits, *gradient.shape, dtype=torch.float32)
-    _sum_scores(sums, call, shared, grad_out, own, summed, by_offset=False)
-    if splits > 1:
-        gradient.copy_(sums.sum(0))
-
-
-def _offset_gradient(call: Operands, shared: Sequence[Any], grad_out: Tensor) -> Tensor:
-    """[heads, 2 * reach + 1]: the scores' gradients, summed for each offset from -reach to reach."""
-    tile = call.plan("bias").tile
-    half = runtime.ceil_div(max(call.longest, call.longest_keys, 1), tile)
-    own, summed = (1, call.heads, 1, 2 * half), (call.sequences, 1, runtime.ceil_div(call.longest, tile), 1)
-    shape = (_count_splits(call, own, summed), call.heads, tile, (2 * half + 1) * tile)
-    sums = grad_out.new_zeros(shape, dtype=torch.float32)
-    _sum_scores(sums, call, shared, grad_out, own, summed, by_offset=True)
-    return sums.sum((0, 2))[:, tile + 1 :]
-
-
-def _fold_offsets(gradient: Tensor, by_offset: Tensor) -> None:
-    """The table's first and last entries also serve every offset beyond them."""
-    beyond = by_offset.shape[1] // 2 - gradient.shape[1] // 2
-    table = torch.nn.functional.pad(by_offset, (-beyond, -beyond))
-    if beyond > 0:
-        table[:, 0] += by_offset[:, :beyond].sum(1)
-        table[:, -1] += by_offset[:, -beyond:].sum(1)
-    gradient.copy_(table)

@@ -1,13 +1,14 @@
 """Turns tensors and a `Pattern` into the arguments that the attention kernels share."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from stretto.kernels import runtime
 from stretto.kernels.attention import plans
+from stretto.kernels.attention.kernel import Statistics
 from stretto.kernels.attention.reference import Pattern
 from stretto.kernels.attention.scoring import Scoring
 
@@ -125,3 +126,18 @@ class Operands:
             strides[0] if entries > 1 else 0, strides[1] if heads > 1 else 0,
             None if queries == 1 else strides[2], None if keys == 1 else strides[3],
         )  # fmt: skip
+
+
+class Backward(NamedTuple):
+    call: Operands
+    shared: tuple[Any, ...]  # the arguments with which every backward kernel begins
+    grad_out: Tensor
+
+
+def backward_of(
+    q: Tensor, k: Tensor, v: Tensor, grad_out: Tensor, lse: Tensor, top: Tensor | None, delta: Tensor,
+    spans: Tensor | None, *pattern: Any,
+) -> Backward:  # fmt: skip
+    call, operands = Operands(q, k, v, Pattern._make(pattern), spans), (q, k, v, grad_out)
+    statistics = Statistics(lse, top, delta, lse.shape[2])
+    return Backward(call, (*operands, *map(strides_of, operands), statistics, *call.shared), grad_out)

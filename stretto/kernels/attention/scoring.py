@@ -9,10 +9,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from stretto.kernels import runtime
+from stretto.kernels.primitives import INTERPRETED, LOG2_E
 
-LOG2_E = tl.constexpr(runtime.LOG2_E)
-INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 DEEPEST = tl.constexpr(-2e38)  # a finite mask value is raised to this, which stays above LOWEST in base 2
 SURVEY_TILE = tl.constexpr(64)  # a multiple of the own tile of every plan that has a mask
 

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from stretto.kernels import runtime
 from stretto.kernels.attention.kernel import Statistics
-from stretto.kernels.attention.launch import _unpack
+from stretto.kernels.attention.launch import unpack
 from stretto.kernels.attention.operands import Operands, strides_of
 from stretto.kernels.attention.reference import Pattern
 from stretto.kernels.attention_weights.kernel import weights_kernel
@@ -22,7 +22,7 @@ def attention_weights(
     mask: Tensor | None, seed: Tensor | None, scale: float, dropout: float,
 ) -> Tensor:  # fmt: skip
     """`results` are those of attention's forward pass for training, with the same mask and scale."""
-    weights, (_, lse, top, spans) = _output(q, k, average, dtype), _unpack(results, mask)
+    weights, (_, lse, top, spans) = _output(q, k, average, dtype), unpack(results, mask)
     if average and spans is not None and spans.shape[1] > 1:  # one head's empty tile need not be another's
         spans = None
     call = Operands(q, k, k, Pattern(mask, seed=seed, scale=scale, dropout=dropout), spans)

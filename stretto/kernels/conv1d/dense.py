@@ -5,7 +5,8 @@ import triton
 import triton.language as tl
 
 from stretto.kernels.activation.kernel import apply_activation
-from stretto.kernels.conv1d.kernel import is_half, load_padded, offsets, peel, phase_offsets, tile_coordinates
+from stretto.kernels.conv1d.kernel import load_padded, offsets, peel, phase_offsets, tile_coordinates
+from stretto.kernels.primitives import is_half
 
 
 @triton.jit

@@ -9,7 +9,8 @@ import triton
 import triton.language as tl
 
 from stretto.kernels.activation.kernel import activation_backward, apply_activation
-from stretto.kernels.conv1d.kernel import is_half, load_padded, peel, phase_offsets
+from stretto.kernels.conv1d.kernel import load_padded, peel, phase_offsets
+from stretto.kernels.primitives import is_half
 
 
 @triton.jit

@@ -4,11 +4,7 @@ import triton
 import triton.language as tl
 
 from stretto.kernels.activation.kernel import activation_backward
-
-
-@triton.constexpr_function
-def is_half(pointer_type):
-    return pointer_type.element_ty.primitive_bitwidth == 16
+from stretto.kernels.primitives import is_half
 
 
 @triton.jit

@@ -8,7 +8,7 @@ share of the mean's denominator, its largest logit, the log of its sum of expone
 import triton
 import triton.language as tl
 
-from stretto.kernels.norm.kernel import load_tile
+from stretto.kernels.primitives import load_tile
 
 
 @triton.jit

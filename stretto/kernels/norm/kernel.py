@@ -3,6 +3,7 @@ import triton.language as tl
 
 from stretto.kernels.dropout.kernel import apply_dropout, load_seed
 from stretto.kernels.overlap import start_next_kernel, wait_for_inputs
+from stretto.kernels.primitives import load_tile
 
 
 @triton.jit
@@ -36,12 +37,6 @@ def normalize_rows(x, live, gain, bias, eps, WIDTH: tl.constexpr, CENTERED: tl.c
     """x: [rows, block] in fp32, zero in the lanes past WIDTH. Those lanes stay zero."""
     unit, _ = standardize(x, live, eps, WIDTH, CENTERED)
     return unit * gain + bias
-
-
-@triton.jit
-def load_tile(X, row_stride, column_stride, row, column, live):
-    """A tile of a matrix in fp32, or 0 where there is no matrix."""
-    return 0.0 if X is None else tl.load(X + row * row_stride + column * column_stride, live, 0.0).to(tl.float32)
 
 
 @triton.jit

@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
-INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+from stretto.kernels.primitives import INTERPRETED
 
 
 @triton.jit

@@ -14,7 +14,7 @@ its own piece of half `k % 2`, and adds one to the counter.
 import triton
 import triton.language as tl
 
-from stretto.kernels.recurrent.arithmetic import INTERPRETED
+from stretto.kernels.primitives import INTERPRETED
 
 COUNTER_SPACING = tl.constexpr(32)  # each lane's counter has a cache line to itself
 PATIENCE = tl.constexpr(1 << 25)  # polls, each a trip to L2: some seconds. Unlike a clock, it stops while preempted

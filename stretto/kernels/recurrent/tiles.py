@@ -8,7 +8,7 @@ are the left operand, so that tensor cores take as few as eight sequences withou
 import triton
 import triton.language as tl
 
-from stretto.kernels.recurrent.arithmetic import INTERPRETED
+from stretto.kernels.primitives import INTERPRETED
 
 
 @triton.jit

@@ -1,7 +1,8 @@
 import triton
 import triton.language as tl
 
-from stretto.kernels.norm.kernel import load_tile, standardize, standardize_backward
+from stretto.kernels.norm.kernel import standardize, standardize_backward
+from stretto.kernels.primitives import load_tile
 
 
 @triton.jit

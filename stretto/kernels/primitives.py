@@ -1,0 +1,21 @@
+# mypy: ignore-errors
+"""Device code that several ops share."""
+
+import triton
+import triton.language as tl
+
+from stretto.kernels import runtime
+
+LOG2_E = tl.constexpr(runtime.LOG2_E)
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)  # the interpreter has no inline PTX and no libdevice
+
+
+@triton.constexpr_function
+def is_half(pointer_type):
+    return pointer_type.element_ty.primitive_bitwidth == 16
+
+
+@triton.jit
+def load_tile(X, row_stride, column_stride, row, column, live):
+    """A tile of a matrix in fp32, or 0 where there is no matrix."""
+    return 0.0 if X is None else tl.load(X + row * row_stride + column * column_stride, live, 0.0).to(tl.float32)
