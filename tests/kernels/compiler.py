@@ -21,6 +21,7 @@ GPUS = {
     80: runtime.Hardware(80, 108, 163 * 1024),  # A100
     86: runtime.Hardware(86, 58, 99 * 1024),
 }
+OLDEST_WITH_FP8 = GPUS[86]._replace(capability=89)
 
 
 class Compiled(NamedTuple):
@@ -59,7 +60,7 @@ def _compile(capability, function, args):
     )
     with (
         mock.patch.object(runtime, "launch", compile_instead),
-        mock.patch.object(runtime, "hardware", return_value=GPUS[capability]),
+        mock.patch.object(runtime, "hardware", return_value=(GPUS | {89: OLDEST_WITH_FP8})[capability]),
         mock.patch.object(backend, "path_for", return_value=backend.Path.TRITON),
     ):
         try:

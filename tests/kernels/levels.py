@@ -10,6 +10,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from stretto.kernels.backend import Path, record_paths
+from stretto.kernels.linear import quantize
 from tests.compare import assert_as_accurate
 from tests.conftest import HAS_GPU, backend
 from tests.kernels.compiler import GPUS, compile_launches
@@ -39,8 +40,24 @@ class Maker:
             x.copy_(torch.randn(shape, generator=self.generator, device=self.device) * scale + mean)
         return x
 
+    def stored(self, matrix, storage):
+        """A matrix's values, in its layout, and its scales. With no 8-bit `storage`, it is left as it is."""
+        if storage is None:
+            return matrix, None
+        skip_without(storage, matrix.device)
+        values = torch.empty_strided(matrix.shape, matrix.stride(), dtype=storage, device=self.device)
+        scales = torch.empty(len(matrix), dtype=torch.float32, device=self.device)
+        if self.filled:
+            values[:], scales[:], _ = quantize(matrix, storage)
+        return fixed_dtype(values), fixed_dtype(scales)
+
     def ints(self, values):
         return torch.tensor(values, dtype=torch.int32, device=self.device)
+
+
+def skip_without(storage, device):
+    if storage.is_floating_point and device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 9):
+        pytest.skip("needs a card with fp8")
 
 
 @contextlib.contextmanager

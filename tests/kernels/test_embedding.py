@@ -1,6 +1,7 @@
 import torch
 
 from stretto.kernels.embedding import embed
+from stretto.kernels.linear import Quantized, quantize
 from tests.kernels.levels import Levels
 
 
@@ -11,14 +12,17 @@ class TestEmbedding(Levels):
         "transposed": dict(tokens=[3], width=8, learned=True, layout="transposed"),
         "types": dict(tokens=[4, 0, 7], width=17, learned=True, types=[1, 0, 1], scale=2.5),
         "first-type": dict(tokens=[4, 0], width=17, types=()),
+        "int8": dict(tokens=[9, 1, 9], width=1025, learned=True, scale=2.5, layout="sliced", storage=torch.int8),
         "no-tokens": dict(tokens=[], width=17),
     }
     model_cases = {"gpt2": dict(tokens=[7, 2, 5], width=768, learned=True)}
 
-    def inputs(self, make, tokens, width, learned=False, layout="dense", types=None, scale=1.0):
+    def inputs(self, make, tokens, width, learned=False, layout="dense", types=None, scale=1.0, storage=None):
+        token_table, scales = make.stored(make(10, width, layout=layout), storage)
         return dict(
             tokens=make.ints(tokens),
-            token_table=make(10, width, layout=layout),
+            token_table=token_table,
+            scales=scales,
             positions=make.ints(range(1, len(tokens) + 1)),
             position_table=make(5, width, layout=layout) if learned else None,
             types=make.ints(types) if types else None,
@@ -26,9 +30,12 @@ class TestEmbedding(Levels):
             scale=scale,
         )
 
-    call = staticmethod(embed)
+    def call(self, token_table, scales, **others):
+        table = token_table if scales is None else Quantized(token_table, scales, others["position_table"].dtype)
+        return embed(token_table=table, **others)
 
-    def definition(self, tokens, token_table, positions, position_table, types, type_table, scale):
+    def definition(self, tokens, token_table, scales, positions, position_table, types, type_table, scale):
+        token_table = token_table if scales is None else token_table.double() * scales[:, None]
         typed = 0 if type_table is None else type_table[0 if types is None else types]
         return token_table[tokens] * scale + typed + (0 if position_table is None else position_table[positions])
 
@@ -36,3 +43,4 @@ class TestEmbedding(Levels):
 def test_an_id_outside_the_table_reads_nothing(device):
     ids = torch.tensor([-1, 3], device=device)
     assert embed(ids, torch.ones(8, 4, device=device)[2:5], ids).isnan().all()
+    assert embed(ids, quantize(torch.ones(3, 4, device=device), torch.int8), ids).isnan().all()

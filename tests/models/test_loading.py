@@ -27,8 +27,9 @@ def edit_tensors(folder, edit):
 
 
 def test_load_gives_a_trainable_fp32_model_in_eval_mode(checkpoint):
+    folder = checkpoint()
     with torch.inference_mode():
-        model = stretto.load(checkpoint())
+        model = stretto.load(folder)
     assert not model.training
     assert all(p.dtype == torch.float32 and p.requires_grad and not p.is_inference() for p in model.parameters())
 

@@ -1,6 +1,4 @@
-import functools
-from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import torch
 import triton
@@ -8,41 +6,20 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from stretto.kernels import runtime
-from stretto.kernels.linear.kernel import sliced_kernel, streamed_kernel, vector_kernel
+from stretto.kernels.linear import plans
+from stretto.kernels.linear.kernel import dequantize_kernel, sliced_kernel, vector_kernel
 from stretto.kernels.linear.matmul_kernel import gelu_matmul_kernel
-from stretto.kernels.linear.product import SMALL_MATRIX
+from stretto.kernels.linear.tiled_kernel import tiled_kernel
 from stretto.kernels.norm import launch as norm_launch
 
-VOCABULARY_SIZED = 30_000  # outputs; enough to fill the card with wide tiles
+SHARED_COUNTERS = 4096
+_counters: dict[torch.device, Tensor] = {}
 
 
-@dataclass(frozen=True)
-class Plan:
-    form: Literal["vector", "sliced", "streamed"]
-    rows: int
-    block_out: int
-    block_in: int
-    warps: int
-    stages: int = 1
-    overlaps: bool = True
-
-
-@functools.cache
-def plan(rows: int, inputs: int, outputs: int, gated: bool, itemsize: int, gpu: runtime.Hardware) -> Plan:
-    whole_row, matrices = runtime.power_of_two(inputs), 2 if gated else 1
-    if rows <= 2 and whole_row * itemsize * matrices <= 32768:
-        tile_bytes, warps = (16384, 4) if whole_row <= 1024 else (32768, 8)
-        block_out = min(max(tile_bytes // (whole_row * itemsize * matrices), 1), 64)
-        return Plan("vector", rows, block_out, whole_row, warps)
-    if itemsize == 2 and whole_row <= 1024 and rows <= 32 and (outputs < VOCABULARY_SIZED or rows <= 4):
-        tile_rows = 8 if rows <= 8 else 16
-        return Plan("sliced", tile_rows, 16 // matrices, max(whole_row, 128), warps=tile_rows // 2)
-    block_out = 64 if outputs >= VOCABULARY_SIZED else 32 if outputs >= 4096 else 16
-    block_in = 32 if itemsize == 4 else 128 if gated or block_out == 64 or rows > 16 else 256
-    tile_rows = max(runtime.power_of_two(rows), 16)
-    # Overlap gains on small matrices. On large ones the waiting programs crowd out the running ones, and it loses.
-    overlaps = inputs * outputs * matrices <= SMALL_MATRIX
-    return Plan("streamed", tile_rows, block_out, block_in, warps=4, stages=5 if gpu.roomy else 3, overlaps=overlaps)
+def plan_for(x: Tensor, weight: Tensor, gated: bool) -> plans.Plan:
+    (rows, inputs), storage = x.shape, weight.dtype if weight.itemsize == 1 else None
+    outputs, gpu = weight.shape[0] // (2 if gated else 1), runtime.hardware(x.device)
+    return plans.plan(plans.row_bucket(rows), inputs, outputs, gated, x.itemsize, storage, gpu)
 
 
 def _output(x: Tensor, weight: Tensor, gated: bool, float_output: bool, *_: Any) -> Tensor:
@@ -56,6 +33,7 @@ def linear(
     weight: Tensor,
     gated: bool,
     float_output: bool,
+    scales: Tensor | None,
     bias: Tensor | None,
     activation: str | None,
     residual: Tensor | None,
@@ -66,33 +44,72 @@ def linear(
     centered: bool,
     overlap: bool,
 ) -> Tensor:
-    y = _output(x, weight, gated, float_output)
-    (rows, outputs), inputs = y.shape, x.shape[1]
-    tiles = plan(rows, inputs, outputs, gated, x.itemsize, runtime.hardware(x.device))
-    overlap = overlap and tiles.overlaps
-    if normalized and tiles.form == "streamed":
-        # Each program would have to read all of x twice, which costs more than one more launch.
-        (x,) = norm_launch.norm(x, None, norm_gain, norm_bias, eps, centered, overlap)
+    y, tiles = _output(x, weight, gated, float_output), plan_for(x, weight, gated)
+    (rows, outputs), inputs, early = y.shape, x.shape[1], overlap and tiles.overlaps
+    if normalized and tiles.form == "tiled":
+        # Only an RMS norm can divide after the product, and in fp16 x times its gain might overflow before that.
+        scaling = norm_gain is not None and norm_bias is None and not centered and x.dtype != torch.float16
+        if not scaling or tiles.rows > 32:
+            (x,), norm_gain = norm_launch.norm(x, None, norm_gain, norm_bias, eps, centered, early), None
 
-    grid = (runtime.ceil_div(outputs, tiles.block_out), runtime.ceil_div(rows, max(tiles.rows, 1)))
-    operands = (weight, runtime.dense(bias))
-    rest = (residual, y, outputs, *x.stride(), *weight.stride(), *(y if residual is None else residual).stride())
+    blocks = runtime.ceil_div(outputs, tiles.lines // (2 if gated else 1)), runtime.ceil_div(rows, tiles.rows)
+    operands = (x, weight, runtime.dense(scales), runtime.dense(bias), residual, y, outputs)
+    arguments: tuple[Any, ...] = (
+        *operands,
+        *x.stride(),
+        *weight.stride(),
+        *(y if residual is None else residual).stride(),
+    )
     options: dict[str, Any] = dict(
-        INPUTS=inputs, ACTIVATION=activation, GATED=gated, ROWS=tiles.rows, BLOCK_OUT=tiles.block_out,
-        BLOCK_IN=tiles.block_in, num_warps=tiles.warps, num_stages=tiles.stages,
-        **runtime.overlap_options(overlap, x.device),
+        INPUTS=inputs, ACTIVATION=activation, GATED=gated, ROWS=tiles.rows, LINES=tiles.lines, BLOCK_IN=tiles.block_in,
+        num_warps=tiles.warps, num_stages=tiles.stages, maxnreg=tiles.registers,
+        **runtime.overlap_options(early, x.device),
     )  # fmt: skip
-    if tiles.form == "streamed":
-        precision = runtime.dot_precision(x.dtype)
-        runtime.launch(streamed_kernel, grid, x, *operands, *rest, rows, PRECISION=precision, **options)
-        return y
-    arguments = (*operands, runtime.dense(norm_gain), runtime.dense(norm_bias), *rest, eps)
-    options.update(NORM=normalized, CENTERED=centered)
+    norm = (runtime.dense(norm_gain), runtime.dense(norm_bias), eps)
     if tiles.form == "vector":
-        runtime.launch(vector_kernel, grid, x, *arguments, **options)
+        runtime.launch(vector_kernel, blocks, *arguments, *norm, NORM=normalized, CENTERED=centered, **options)
+    elif tiles.form == "sliced":
+        options.update(NORM=normalized, CENTERED=centered, SLICES=tiles.warps)
+        runtime.launch(sliced_kernel, blocks, *arguments, *norm, rows, **options)
     else:
-        runtime.launch(sliced_kernel, grid, x, *arguments, rows, SLICES=tiles.warps, **options)
+        span = runtime.ceil_div(max(inputs, 1), tiles.splits * tiles.block_in) * tiles.block_in
+        count, splits, parts, arrivals = blocks[0] * blocks[1], max(runtime.ceil_div(inputs, span), 1), None, None
+        if splits > 1:
+            parts = x.new_empty(count, splits, (tiles.lines + 1) * tiles.rows, dtype=torch.float32)
+            arrivals = _arrival_counters(x, count, overlap)
+        runtime.launch(
+            tiled_kernel, (count * splits,), *arguments, norm[0], eps, rows, parts, arrivals,
+            SPLITS=splits, SPAN=span, LEAD=tiles.lead if tiles.lead <= span else 0, REUSED=blocks[1] > 1,
+            PRECISION=runtime.dot_precision(x.dtype), **options,
+        )  # fmt: skip
     return y
+
+
+def _arrival_counters(x: Tensor, count: int, overlap: bool) -> Tensor:
+    """Zeros, which a launch leaves as it found them.
+
+    A call has its own, so that any streams and graphs may run side by side. But clearing them is a launch, which
+    would break a chain of overlapped kernels. Those follow one another on one stream, so they share a device's.
+    """
+    shares = overlap and count <= SHARED_COUNTERS
+    # Made during a capture, they would belong to that graph, and be cleared only when it is replayed.
+    if shares and x.device not in _counters and not (x.is_cuda and torch.cuda.is_current_stream_capturing()):
+        _counters[x.device] = x.new_zeros(SHARED_COUNTERS, dtype=torch.int32)
+    return _counters[x.device] if shares and x.device in _counters else x.new_zeros(count, dtype=torch.int32)
+
+
+def _wide(values: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
+    return values.new_empty(values.shape, dtype=dtype)
+
+
+@runtime.register(_wide)
+def dequantize(values: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
+    wide, (outputs, inputs), block = _wide(values, scales, dtype), values.shape, 2048
+    runtime.launch(
+        dequantize_kernel, (outputs, runtime.ceil_div(inputs, block)),
+        values, runtime.dense(scales), wide, *values.stride(), INPUTS=inputs, BLOCK=block, num_warps=4,
+    )  # fmt: skip
+    return wide
 
 
 def fuses_gelu(x: Tensor, weight: Tensor) -> bool:

@@ -5,7 +5,7 @@ from stretto.kernels import backend
 from stretto.kernels.activation.op import activate, check_activation
 from stretto.kernels.autograd import is_autocast, needs_gradient
 from stretto.kernels.checks import expect
-from stretto.kernels.linear.product import SMALL_MATRIX, is_plain_inference, product
+from stretto.kernels.linear.product import is_plain_inference, product
 from stretto.kernels.linear.quantized import Matrix, parts
 from stretto.kernels.norm.op import check_norm, normalize
 from stretto.kernels.norm.reference import Norm
@@ -13,8 +13,8 @@ from stretto.kernels.norm.reference import Norm
 if backend.HAS_TRITON:
     from stretto.kernels.linear import launch
 
-MAX_ROWS = 64  # of a small matrix, where the launches that fusing saves count for most
-MAX_ROWS_OF_LARGE_MATRIX = 16
+FEW_ROWS = 16  # our kernels take this many of any matrix
+MAX_ROWS = 64  # up to here a few more rows may mean another kernel. Past it, only 8-bit weights and ROW_BUCKETS do
 _NO_NORM = Norm(None, None, 0.0, False)
 
 
@@ -30,50 +30,51 @@ def linear(
     float_output: bool = False,
     overlap: bool = False,
 ) -> Tensor:
-    """`activation(norm(x) @ weight.T + bias) + residual`, for x: [rows, inputs].
+    """`activation(norm(x) @ weight.T + bias) + residual`, for x: [rows, inputs]. The weights may have 8 bits.
 
-    A few rows run as one fused kernel, or two where the norm is too wide to repeat in every program.
+    A few rows run as one fused kernel, or two where that kernel cannot take the norm.
     More rows, a gradient or autocast run our norm and activation kernels around cuBLAS.
     `gated` weights hold the gates' rows and then the values'. `float_output` keeps 16-bit products in fp32.
-    `overlap` promises that no kernel still in flight writes the weights (see `stretto.kernels.overlap`).
+    `overlap` promises that no kernel still in flight writes the weights (see `stretto.kernels.overlap`), and that
+    all calls with it on one device run on one stream, as every engine's do.
     """
     expect("x", x, (None, None))
-    rows, inputs = x.shape
-    matrix, (weight, scales) = weight, parts("weight", weight)
-    expect("weight", weight, (None, inputs))
-    expect("bias", bias, weight.shape[:1])
-    expect("residual", residual, (rows, weight.shape[0] // (2 if gated else 1)))
+    (rows, inputs), (values, scales) = x.shape, parts("weight", weight)
+    expect("weight", values, (None, inputs))
+    expect("bias", bias, values.shape[:1])
+    expect("residual", residual, (rows, values.shape[0] // (2 if gated else 1)))
     if activation is not None or gated:
-        check_activation(activation, gated, weight.shape[0])
+        check_activation(activation, gated, values.shape[0])
     fused_norm = _NO_NORM if norm is None else norm
     check_norm(fused_norm, inputs)
-
-    tensors = (x, weight, bias, residual, fused_norm.gain, fused_norm.bias)
-    few = rows <= (MAX_ROWS if weight.numel() <= SMALL_MATRIX else MAX_ROWS_OF_LARGE_MATRIX)
     casts = is_autocast(x)
-    limit = None if few and not casts and not needs_gradient(*tensors) else backend.Path.CUBLAS
-    if not few and activation == "gelu" and not (gated or float_output) and _fuses_gelu(x, weight, bias, *tensors[3:]):
-        limit = None
-    limit = limit if scales is None else backend.Path.CUBLAS
-    if backend.use_kernel("linear", *tensors, limit=limit):
-        expect("weight", weight, weight.shape, x.dtype)
-        if few:
-            fused = (activation, residual, norm is not None, *fused_norm)
-            return launch.linear(x, weight, gated, float_output, bias, *fused, overlap)
+    if weight.dtype != x.dtype and not casts:
+        raise RuntimeError(f"Expected weight of dtype {x.dtype}, but got {weight.dtype}")
+
+    tensors = (x, values, scales, bias, residual, fused_norm.gain, fused_norm.bias)
+    on_kernels = backend.path_for(x.device, x.dtype) is backend.Path.TRITON
+    few = on_kernels and not casts and not needs_gradient(*tensors) and not _leaves_to_cublas(x, values, gated)
+    gelu = on_kernels and not few and activation == "gelu" and bias is not None and not (gated or float_output)
+    gelu = gelu and is_plain_inference(*tensors) and launch.fuses_gelu(x, values)
+    ours = backend.use_kernel("linear", *tensors, limit=None if few or gelu else backend.Path.CUBLAS)
+    if ours and few:
+        fused = (scales, bias, activation, residual, norm is not None, *fused_norm)
+        return launch.linear(x, values, gated, float_output, *fused, overlap)
+
+    if norm is not None:
+        x = normalize(x, norm, dtype=torch.get_autocast_dtype(x.device.type) if casts else None)
+    if on_kernels and scales is not None:
+        weight = values = launch.dequantize(values, scales, weight.dtype)
+    if ours:
         assert bias is not None
-        y = launch.gelu_matmul(x if norm is None else normalize(x, norm), weight, bias)
-    else:
-        if norm is not None:
-            x = normalize(x, norm, dtype=torch.get_autocast_dtype(x.device.type) if casts else None)
-        if activation is None:
-            y = product(x, matrix, bias, float_output)
-        else:  # this kernel's backward pass sums the bias's gradient on its way
-            y = activate(product(x, matrix, None, float_output), activation, gated=gated, bias=bias)
+        y = launch.gelu_matmul(x, values, bias)
+    elif activation is None:
+        y = product(x, weight, bias, float_output)
+    else:  # this kernel's backward pass sums the bias's gradient on its way
+        y = activate(product(x, weight, None, float_output), activation, gated=gated, bias=bias)
     return y if residual is None else y + residual
 
 
-def _fuses_gelu(x: Tensor, weight: Tensor, bias: Tensor | None, *others: Tensor | None) -> bool:
-    """Whether many rows take our own product, which has GELU in its epilogue."""
-    if bias is None or backend.path_for(x.device, x.dtype) is not backend.Path.TRITON:
-        return False
-    return is_plain_inference(x, weight, bias, *others) and launch.fuses_gelu(x, weight)
+def _leaves_to_cublas(x: Tensor, values: Tensor, gated: bool) -> bool:
+    """A graph that torch compiles may have symbolic sizes, and no plan can be looked up for those."""
+    return x.shape[0] > FEW_ROWS if torch.compiler.is_compiling() else launch.plan_for(x, values, gated).cublas

@@ -8,7 +8,7 @@ from stretto.kernels.autograd import is_autocast, needs_gradient
 from stretto.kernels.linear.quantized import Matrix, Quantized, dequantize, widened_bands
 
 BANDED_ROWS = 4
-SMALL_MATRIX = 4 << 20  # weights; on a GPU, a launch costs about as long as reading them
+ROW_BUCKETS = tuple(2**power for power in range(12))  # the counts that have plans. The last stands for any more too
 
 
 def product(x: Tensor, weight: Matrix, bias: Tensor | None, float_output: bool) -> Tensor:
