@@ -1,4 +1,5 @@
 import copy
+import pydoc_data.topics
 from unittest import mock
 
 import pytest
@@ -6,6 +7,7 @@ import torch
 from torch import nn
 
 import stretto
+from bench.perplexity import perplexity, windows
 from stretto.kernels.backend import Path, record_paths
 from stretto.kernels.linear import dequantize
 from stretto.models import devices, parameters, quantization, weights
@@ -15,6 +17,7 @@ from stretto.models.parameters import QuantizedMatrix, named_weights, operand
 from stretto.models.quantization import quantized_copy
 from tests.checkpoints import VOCABULARY, edit_json, random_prompts
 from tests.conftest import backend
+from tests.kernels.levels import skip_without
 
 KINDS = ["int8", "fp8"]
 FAMILIES = [
@@ -80,8 +83,7 @@ def test_every_family_runs_as_its_rounded_weights_would(variant, kind, checkpoin
 
 @pytest.mark.parametrize(("variant", "kind"), [("qwen3", "int8"), ("gpt2", "fp8"), ("t5", "int8")])
 def test_the_engines_kernels_give_the_cpus_tokens(variant, kind, checkpoint, device):
-    if kind == "fp8" and device.type == "cuda" and torch.cuda.get_device_capability() < (8, 9):
-        pytest.skip("needs fp8")
+    skip_without(parameters.STORAGE[kind], device)
     prompts, options = random_prompts(5, 2, 3), dict(max_new_tokens=2, ignore_eos=True, logprobs=0)
     on_cpu, model = load(checkpoint(variant), kind), load(checkpoint(variant), kind, device)
     assert_same_bits(model, on_cpu)
@@ -91,7 +93,7 @@ def test_the_engines_kernels_give_the_cpus_tokens(variant, kind, checkpoint, dev
         for done, wanted in zip(engine.generate(prompts, **options), expected, strict=True):
             assert done.token_ids == wanted.token_ids
             assert done.logprobs == pytest.approx(wanted.logprobs, abs=1e-4)
-    assert {call.path for call in calls if call.op == "embedding"} == {Path.TRITON}
+    assert {call.path for call in calls if call.op in ("linear", "embedding")} == {Path.TRITON}
 
 
 @pytest.mark.parametrize("variant", ["gpt2", "llama"])
@@ -201,3 +203,13 @@ def test_a_model_that_is_quantised_or_altered_is_not_copied(checkpoint):
     altered.body.blocks[1].out = nn.Sequential(altered.body.blocks[1].out)
     with pytest.raises(ValueError, match=r"body\.blocks\.1\.out"):
         quantized_copy(altered, "int8")
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
+def test_perplexity_on_pythons_manual_rises_by_under_1_percent_in_int8_and_2_in_fp8(name):
+    model = stretto.load(name, "cpu")
+    ids = windows(model, " ".join(" ".join(text for _, text in sorted(pydoc_data.topics.topics.items())).split()), 3)
+    exact = perplexity(model, ids)
+    for kind, most in (("int8", 1.01), ("fp8", 1.02)):
+        assert perplexity(quantized_copy(model, kind), ids) < most * exact, kind
