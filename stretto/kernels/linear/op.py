@@ -11,9 +11,8 @@ from stretto.kernels.norm.op import check_norm, normalize
 from stretto.kernels.norm.reference import Norm
 
 if backend.HAS_TRITON:
-    from stretto.kernels.linear import launch
+    from stretto.kernels.linear import launch, plans
 
-FEW_ROWS = 16  # our kernels take this many of any matrix
 MAX_ROWS = 64  # up to here a few more rows may mean another kernel. Past it, only 8-bit weights and ROW_BUCKETS do
 _NO_NORM = Norm(None, None, 0.0, False)
 
@@ -76,5 +75,6 @@ def linear(
 
 
 def _leaves_to_cublas(x: Tensor, values: Tensor, gated: bool) -> bool:
-    """A graph that torch compiles may have symbolic sizes, and no plan can be looked up for those."""
-    return x.shape[0] > FEW_ROWS if torch.compiler.is_compiling() else launch.plan_for(x, values, gated).cublas
+    if torch.compiler.is_compiling():  # sizes may be symbolic, and no plan can be looked up for those
+        return x.shape[0] > plans.usual_rows(values.numel())
+    return launch.plan_for(x, values, gated).cublas

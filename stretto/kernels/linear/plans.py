@@ -34,13 +34,19 @@ def row_bucket(rows: int) -> int:
     return min(runtime.power_of_two(rows), ROW_BUCKETS[-1])
 
 
+def usual_rows(weights: int) -> int:
+    """The rows that our kernels take in any type. On a small matrix, the launches that fusing saves count for most."""
+    return 64 if weights <= SMALL_MATRIX else 16
+
+
 @tuning.tabled
 def plan(
     rows: int, inputs: int, outputs: int, gated: bool, itemsize: int, storage: torch.dtype | None, gpu: runtime.Hardware
 ) -> Plan:
     """`rows` is a bucket, `itemsize` is the activations', and `storage` is the type of weights that have 8 bits."""
     whole_row, matrices = runtime.power_of_two(inputs), 2 if gated else 1
-    small = inputs * outputs * matrices <= SMALL_MATRIX
+    size = inputs * outputs * matrices
+    small = size <= SMALL_MATRIX
     if rows <= 2 and whole_row * itemsize * matrices <= 32768:
         if whole_row <= 1024:
             weights, warps = 16384 // itemsize, 4
@@ -52,9 +58,9 @@ def plan(
     if itemsize == 4 or inputs % 16:  # sums off the tensor cores, or loads of one weight at a time, need small tiles
         lines, stages = 64 if outputs >= 30_000 else 32 if outputs >= 4096 else 16, 5 if gpu.roomy else 3
         tiles = Plan("tiled", min(max(rows, 16), 64), lines * matrices, 32, 4, stages, overlaps=small)
-        return tiles._replace(cublas=rows > (64 if small else 16))
+        return tiles._replace(cublas=rows > usual_rows(size))
     # A wide copy of 8-bit weights costs as much as some 350 rows of cuBLAS's product.
-    most = 1024 if storage else 64 if small else 32
+    most = 1024 if storage else max(usual_rows(size), 32)
     return tiled_plan(rows, inputs, outputs * matrices, storage is not None, gpu)._replace(cublas=rows > most)
 
 
