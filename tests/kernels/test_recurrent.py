@@ -1,5 +1,6 @@
 """The recurrent ops against a definition that runs torch's own layers on one stretch of one sequence at a time."""
 
+import contextlib
 import itertools
 import re
 from collections import Counter
@@ -17,9 +18,18 @@ from tests.kernels.compiler import GPUS, compile_launches
 from tests.kernels.levels import MAX_SPILL, Levels, Maker, guarded_outputs
 
 
+@contextlib.contextmanager
+def rnn_precision(precision):
+    """It must be put back: `cudnn.flags`, which other tests use, raises while this differs from convolutions'."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch.backends.cudnn.rnn, "fp32_precision", precision)
+        yield
+
+
 @pytest.fixture(autouse=True)
-def _no_tf32(monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn.rnn, "fp32_precision", "ieee")
+def _no_tf32():
+    with rnn_precision("ieee"):
+        yield
 
 
 def make_weights(make, cell, inputs, hidden, bias=True, projection=0, peephole=False, layout="dense"):
@@ -139,8 +149,8 @@ class TestLoop(Levels):
         return [x, *(torch.stack(states).unflatten(0, (-1, batch)) for states in (hs, cs) if states[0] is not None)]
 
     def _call_unfilled(self, name, dtype):
-        torch.backends.cudnn.rnn.fp32_precision = "ieee"  # in the compiler's own process
-        super()._call_unfilled(name, dtype)
+        with rnn_precision("ieee"):  # in the compiler's own process
+            super()._call_unfilled(name, dtype)
 
     @pytest.mark.parametrize(
         ("name", "capability", "dtype"),
@@ -161,10 +171,10 @@ class TestLoop(Levels):
 
 
 def train_once(dtype, precision, steps=(2,), **case):
-    torch.backends.cudnn.rnn.fp32_precision = precision
     levels = TestLoop()
-    for count in steps:
-        levels.results(levels.call, loop_inputs(Maker(dtype, filled=False), steps=count, **case))
+    with rnn_precision(precision):
+        for count in steps:
+            levels.results(levels.call, loop_inputs(Maker(dtype, filled=False), steps=count, **case))
 
 
 def train_in_tf32():
@@ -241,9 +251,8 @@ def test_the_product_at_the_rnn_switchs_precision_matches_the_reference(shape, d
 def test_the_tf32_product_of_small_integers_equals_the_reference(shape, device, monkeypatch):
     make = Maker(torch.float32, device)
     a, b = (make(*size, scale=4, layout="sliced").round_() for size in (shape[:2], shape[1:]))
-    monkeypatch.setattr(torch.backends.cudnn.rnn, "fp32_precision", "tf32")
     monkeypatch.setattr(torch, "mm", None)
-    with guarded_outputs():
+    with rnn_precision("tf32"), guarded_outputs():
         assert torch.equal(recurrent_matmul(a, b).double(), a.double() @ b.double())
 
 
