@@ -31,6 +31,7 @@ def pytest_collection_modifyitems(config, items):
 
 @pytest.fixture(autouse=True)
 def _collect(request, benchmark):
+    torch.compiler.reset()  # past its limit of recompilations, a compiled peer would run eagerly
     gc.collect()  # the last case's models
     torch.cuda.empty_cache()
     torch.manual_seed(0)

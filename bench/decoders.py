@@ -41,7 +41,6 @@ class Contest:
         self.spec = self.engine.model.spec.body
         self.peers: dict[str, dict[str, Any]] = {"transformers": {}}
         if compiled and ON_GPU:  # a static cache is what makes transformers compile its decoding step
-            torch.compiler.reset()
             self.peers["transformers compiled"] = dict(cache_implementation="static")
 
     def prompts(self, lengths: Sequence[int]) -> list[list[int]]:

@@ -38,7 +38,6 @@ def in_torch(stock: Callable[..., Any]) -> dict[str, Callable[..., Any]]:
     """The peers that torch makes of a function or a module. Dynamo leaves recurrent layers to eager mode."""
     if not ON_GPU or Run.quick or isinstance(stock, nn.RNNBase):
         return {"eager": stock}
-    torch.compiler.reset()
     return {"eager": stock, "compiled": torch.compile(stock, dynamic=False)}
 
 

@@ -28,7 +28,6 @@ def test_beams(name, batch, source, new_tokens, benchmark):
 
     calls = {OURS: lambda: engine.generate(prompts, **options), "transformers": lambda: peer.generate(ids, **options)}
     if ON_GPU and not Run.quick:
-        torch.compiler.reset()
         calls["transformers compiled"] = lambda: peer.generate(ids, cache_implementation="static", **options)
     least = generation_limit(engine.model, [source] * batch, [new_tokens] * batch, beams=BEAMS)
     race(benchmark, {key: eager(call) for key, call in calls.items()}, rounds=3, least_seconds=least)

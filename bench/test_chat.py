@@ -24,7 +24,7 @@ class Pieces(transformers.TextStreamer):
 
 @pytest.mark.parametrize(("shape", "turns", "length", "new_tokens"), CHATS)
 def test_chat(shape, turns, length, new_tokens, checkpoint, benchmark):
-    """New tokens a second over one conversation. Neither side prefills an earlier turn again."""
+    """New tokens a second over one conversation. Both sides keep the cache of its earlier turns."""
 
     def questions():
         return [random_text(length) for _ in range(turns)]

@@ -4,7 +4,6 @@ import functools
 
 import pytest
 import sentence_transformers
-import torch
 
 import stretto
 from bench.checkpoints import encoder_inputs
@@ -38,7 +37,6 @@ def peers(task, folder, dtype, count):
         sentences = sentence_transformers.SentenceTransformer(str(folder), **placement)
         named["sentence-transformers"] = functools.partial(sentences.encode, batch_size=size)
         if ON_GPU and not Run.quick:
-            torch.compiler.reset()
             mode = "reduce-overhead" if count == 1 else "default"
             named["transformers compiled"] = scorer(task, folder, DEVICE, dtype, mode)
     if task == "rerank":

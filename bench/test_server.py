@@ -43,7 +43,7 @@ else:
     ENCODINGS = [("embed", "minilm", 1, 12, 12, 1), ("embed", "minilm", 512, 3, 40, 16)]
     ENCODINGS += [("classify", "minilm", 37, 8, 90, 37), ("rerank", "minilm", 67, 8, 90, 1)]
     ENCODINGS += [("classify_images", "vit-base", 5, 200, 500, 1)]
-LIMITS = dict(max_batch_size=256, cache_tokens=256 * (384 if ON_GPU else 64))
+LIMITS = dict(max_batch_size=256, cache_tokens=256 * (448 if ON_GPU else 64))
 
 
 @pytest.fixture(scope="module")

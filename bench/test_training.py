@@ -8,6 +8,7 @@ import transformers
 
 import stretto
 from bench.harness import DEVICE, ON_GPU, Run, cases, eager, limit, race
+from bench.passes import HALF
 from bench.report import OURS
 from bench.twins import peer_of
 
@@ -41,7 +42,6 @@ def test_train_gpt2(batch, length, benchmark):
     peer = peer_of(model, transformers.GPT2Config(**SETTINGS), transformers.AutoModelForCausalLM).train()
     steps = {OURS: stepper(model, ids), "transformers": stepper(peer, ids)}
     if ON_GPU and not Run.quick:
-        torch.compiler.reset()
         steps["transformers compiled"] = stepper(torch.compile(copy.deepcopy(peer)), ids)
     curves = [torch.stack([step() for _ in range(2)]) for step in steps.values()]
     for curve in curves[1:]:
@@ -49,6 +49,6 @@ def test_train_gpt2(batch, length, benchmark):
 
     spec, weights = model.spec.body, sum(weight.numel() for weight in model.parameters())
     flops = ids.numel() * (6 * weights + 6 * len(spec.layers) * spec.width * length)
-    least = limit(torch.bfloat16 if ON_GPU else torch.float32, flops=flops)
+    least = limit(HALF, flops=flops)
     trials = {name: eager(step, 5 if ON_GPU else 1) for name, step in steps.items()}
     race(benchmark, trials, rounds=3, work=ids.numel(), least_seconds=least)
