@@ -7,7 +7,6 @@ import torch
 import transformers
 
 from bench.harness import DEVICE, ON_GPU, now
-from bench.limits import passes_limit
 from bench.peers import padded
 from bench.twins import check_greedy, twins
 
@@ -38,7 +37,6 @@ class Contest:
 
     def __init__(self, shape: str, compiled: bool, **limits: Any) -> None:
         self.engine, self.peer = twins(config_of(shape), transformers.AutoModelForCausalLM, **limits)
-        self.spec = self.engine.model.spec.body
         self.peers: dict[str, dict[str, Any]] = {"transformers": {}}
         if compiled and ON_GPU:  # a static cache is what makes transformers compile its decoding step
             self.peers["transformers compiled"] = dict(cache_implementation="static")
@@ -67,6 +65,3 @@ class Contest:
             logits_processor=transformers.LogitsProcessorList([stamp_the_first]), **options,
         )  # fmt: skip
         return stamps[1] - stamps[0], now() - stamps[1]
-
-    def least_seconds(self, passes: int, tokens: int, sampled: int, keys_read: int, keys_scored: int) -> float:
-        return passes_limit(self.engine.model, passes, tokens, sampled, keys_read, keys_scored)

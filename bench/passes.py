@@ -74,7 +74,6 @@ def race_passes(
     timer: Callable[[Callable[[], object]], Trial] = sustained,
     bytes_moved: float | None = None,
     flops: float = 0,
-    target: str | None = None,
 ) -> None:
     """`checked` are compared in place of functions that may differ, as those with dropout do.
 
@@ -90,7 +89,7 @@ def race_passes(
         bytes_moved = 2 * written + read if backward else written + read  # gradients are as large as the inputs
     del results
     trials = {name: timer(_pass(function, inputs, backward)) for name, function in functions.items()}
-    race(benchmark, trials, least_seconds=limit(HALF, bytes_moved, flops), target=target)
+    race(benchmark, trials, least_seconds=limit(HALF, bytes_moved, flops))
 
 
 def _pass(function: Callable[..., Any], inputs: Sequence[Any], backward: bool) -> Callable[[], Any]:

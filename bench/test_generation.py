@@ -9,7 +9,7 @@ import torch
 
 from bench.decoders import Contest
 from bench.harness import ON_GPU, Run, cases, eager, now, race
-from bench.limits import generation_limit
+from bench.limits import generation_limit, passes_limit
 from bench.report import OURS
 
 NEW_TOKENS = 256 if ON_GPU else 32
@@ -68,7 +68,7 @@ def test_decode(shape, rows, context, contest, benchmark):
 
     trials = {OURS: ours} | {name: functools.partial(peer, options) for name, options in both.peers.items()}
     keys = rows * steps * (context + NEW_TOKENS // 2)
-    least = both.least_seconds(steps, rows * steps, rows * steps, keys, keys)
+    least = passes_limit(both.engine.model, steps, rows * steps, rows * steps, keys, keys)
     race(benchmark, trials, rounds=3, work=rows * steps, least_seconds=least)
 
 
