@@ -27,6 +27,7 @@ for on_gpu in (True, False):
 @pytest.fixture(scope="module")
 def collected():
     """The names of the cases on a GPU, and on a CPU."""
+    pytest.importorskip("tests.serve.servers")  # without the extra [dev], the server has no cases
     done = subprocess.run([sys.executable, "-c", COLLECT], cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr
     lists = done.stdout.split("=" * 99)[:2]
