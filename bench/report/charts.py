@@ -49,7 +49,7 @@ def draw_headline(results: Results, file: Path) -> None:
     figure = _figure(len(rows), width=7.5)
     axes = figure.subplots()
     _draw_ratios(axes, rows)
-    axes.set_xlabel("Speed over the best peer. A dot is a case, and a bar their geometric mean")
+    axes.set_xlabel("Speed over the best peer: each case, and their geometric mean")
     figure.suptitle(f"Stretto on {results.device}")
     _save(figure, file)
 
