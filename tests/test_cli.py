@@ -16,6 +16,8 @@ from stretto.kernels import OPS
 
 @pytest.fixture
 def run(monkeypatch, capsys):
+    monkeypatch.setattr(os, "environ", os.environ.copy())  # a command sets its process up
+
     def run(*arguments, stdin=b""):
         monkeypatch.setattr(sys, "argv", ["stretto", *map(str, arguments)])
         monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin)))
@@ -140,6 +142,13 @@ def test_running_out_of_memory_says_what_to_lower(run, checkpoint, monkeypatch):
     monkeypatch.setattr("stretto.engine.encoding.runner.EncodingRunner._forward", forward)
     code, _, _ = run("embed", checkpoint("bert-body"), "a", "--max-step-tokens", 99)
     assert code == "Error: CUDA out of memory\nLower max_step_tokens: a batch holds up to 99 tokens"
+
+
+def test_a_command_bounds_the_caches_that_the_user_has_not(run):
+    os.environ.pop("LRU_CACHE_CAPACITY", None)
+    os.environ["ONEDNN_PRIMITIVE_CACHE_CAPACITY"] = "5"
+    run("info", "--device", "cpu")
+    assert (os.environ["LRU_CACHE_CAPACITY"], os.environ["ONEDNN_PRIMITIVE_CACHE_CAPACITY"]) == ("256", "5")
 
 
 def test_info_names_the_path_of_every_op(run):
