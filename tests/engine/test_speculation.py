@@ -229,10 +229,11 @@ def test_wrong_guesses_cost_little_more_than_the_allowance(kind, guesser, make_e
     assert sum(costs.of_step(1, run) for run in runs) < 600 * (1 + 2 * ALLOWANCE)
 
 
-def test_guessing_resumes_for_text_that_bears_it_out(make_engine):
-    engine = make_engine(speculate="ngram")
-    engine._generator.loop.pacer._savings = -1.0
-    assert engine.generate([5] * 4, max_new_tokens=150, logit_bias={5: 100}).accepted_draft_tokens > 50
+@pytest.mark.parametrize(("kind", "debt", "least"), [("ngram", 100.0, 120), ("twin", 1.0, 50)])
+def test_guessing_resumes_for_text_that_bears_it_out(kind, debt, least, guesser, make_engine):
+    engine = make_engine(speculate=guesser(kind))
+    engine._generator.loop.pacer._savings = -debt
+    assert engine.generate([5] * 4, max_new_tokens=150, logit_bias={5: 100}).accepted_draft_tokens > least
 
 
 def test_a_large_batch_is_not_guessed(make_engine):

@@ -36,17 +36,23 @@ class Record:
 
     right: float = 0.0
     checked: float = 0.0
-    ngrams: set[tuple[int, ...]] = field(default_factory=set)
-    indexed: int = 0
+    judged: int = 0  # the length of the sequence after its last speculative step
+    followers: dict[tuple[int, ...], int] = field(default_factory=dict)  # the token that last came after each cue
+    indexed: int = CUE
 
     def chance(self, hope: float) -> float:
         return (self.right + hope) / (self.checked + 1)
 
-    def ends_in_a_repeat(self, tokens: list[int]) -> bool:
-        fresh = tokens[self.indexed : -1]
-        self.ngrams.update(zip(*(fresh[start:] for start in range(CUE)), strict=False))
-        self.indexed = max(len(tokens) - CUE, 0)
-        return tuple(tokens[-CUE:]) in self.ngrams
+    def ends_in_a_cue(self, tokens: list[int]) -> bool:
+        """Also scores the guess that a newest token would have met, which takes no step of the model."""
+        if self.indexed < len(tokens):
+            cues = zip(*(tokens[self.indexed - back : -back] for back in range(CUE, 0, -1)), strict=True)
+            *earlier, (cue, newest) = zip(cues, tokens[self.indexed :], strict=True)
+            self.followers.update(earlier)
+            if cue in self.followers and len(tokens) > self.judged:
+                self.right, self.checked = self.right + (self.followers[cue] == newest), self.checked + 1
+            self.followers[cue], self.indexed = newest, len(tokens)
+        return tuple(tokens[-CUE:]) in self.followers
 
 
 class Pacer:
@@ -82,9 +88,9 @@ class Pacer:
         return max([1, *runs], key=worth)
 
     def observe(self, request: Request, sequences: int, run: int, right: int) -> None:
-        """In a step of this many sequences, the request's first `right` guesses were right."""
+        """In a step of this many sequences, the request's first `right` guesses, not yet its tokens, were right."""
         record = self._records.setdefault(request, Record())
-        record.right += right
+        record.right, record.judged = record.right + right, len(request.tokens) + right + 1
         record.checked += min(right + 1, run - 1)
         self.guessed, self.accepted = self.guessed + run - 1, self.accepted + right
         cost = self._costs.of_step(sequences, run) / self._costs.of_step(sequences, 1)
@@ -93,6 +99,6 @@ class Pacer:
     def _chance(self, request: Request) -> float:
         record = self._records.setdefault(request, Record())
         record.right, record.checked = record.right * MEMORY, record.checked * MEMORY
-        if not self._costs.draft and not record.ends_in_a_repeat(request.tokens):
+        if not self._costs.draft and not record.ends_in_a_cue(request.tokens):
             return 0.0
         return record.chance(HOPE if self._savings > 0 else 0.0)
