@@ -6,8 +6,7 @@ import torch.nn.functional as F
 from bench.harness import cases, graphed
 from bench.passes import both_passes, in_torch, leaf, liger, race_passes
 from bench.report import OURS
-from stretto.kernels.norm import Norm, normalize
-from stretto.nn.eager import SMALL_NORM
+from stretto.kernels.norm import Norm, is_small, normalize
 from stretto.nn.normalization import layer_norm, rms_norm
 
 pytestmark = pytest.mark.gpu
@@ -40,8 +39,8 @@ def test_norm(rows, width, kind, backward, benchmark):
 @both_passes
 @pytest.mark.parametrize("rows", [pytest.param(512, marks=pytest.mark.quick), 4096, 8192, 12288, 16384])
 def test_small_norm_host_time(rows, backward, benchmark):
-    """`SMALL_NORM` belongs where our kernel overtakes eager torch."""
+    """The hand-over to torch belongs where our kernel overtakes eager torch."""
     functions, inputs = contenders("layer", rows, 768)
-    if inputs[0].numel() < SMALL_NORM:
+    if is_small(inputs[0].detach().requires_grad_(backward)):
         functions["our kernel"] = lambda x, gain, bias: normalize(x, Norm(gain, bias, 1e-5, True))
     race_passes(benchmark, functions, inputs, backward)

@@ -64,11 +64,12 @@ def path_for(device: torch.device, dtype: torch.dtype) -> Path:
     backend = chosen_backend()
     if backend == "reference":
         return Path.FORCED
-    if device.type != "cuda" and not (backend == "triton" and os.environ.get("TRITON_INTERPRET") == "1"):
+    on_gpu = device.type == "cuda"
+    if not on_gpu and not (backend == "triton" and os.environ.get("TRITON_INTERPRET") == "1"):
         return Path.DEVICE
     if not HAS_TRITON:
         return Path.NO_TRITON
-    if device.type == "cuda" and (torch.version.hip or torch.cuda.get_device_properties(device).major < 8):
+    if on_gpu and (torch.version.hip or torch.cuda.get_device_properties(device.index).major < 8):
         return Path.OLD_GPU
     return Path.TRITON if dtype in KERNEL_DTYPES else Path.DTYPE
 
@@ -78,15 +79,17 @@ def use_kernel(op: str, x: Tensor, *others: Tensor | None, limit: Path | None = 
 
     `limit` is the op's own reason, if any, why not. `trains` says that the op has backward kernels.
     """
-    tensors = [x, *(tensor for tensor in others if tensor is not None)]
-    for tensor in tensors:
-        if tensor.device != x.device:
-            raise RuntimeError(f"Expected all tensors to be on one device, but found {x.device} and {tensor.device}")
-    path = path_for(x.device, x.dtype)
+    device, tensors = x.device, [x]
+    for tensor in others:
+        if tensor is not None:
+            if tensor.device != device:
+                raise RuntimeError(f"Expected all tensors to be on one device, but found {device} and {tensor.device}")
+            tensors.append(tensor)
+    path = path_for(device, x.dtype)
     if path is Path.TRITON:
         path = limit or (Path.GRADIENT if not trains and needs_gradient(*tensors) else path)
         path = Path.TRANSFORM if _is_transformed() else Path.SUBCLASS if _has_subclass(tensors) else path
-    if path.value.startswith("reference") and chosen_backend() == "triton":
+    if path is not Path.TRITON and path.value.startswith("reference") and chosen_backend() == "triton":
         raise RuntimeError(f"STRETTO_BACKEND=triton, but {op} cannot run: {path.value.removeprefix('reference: ')}")
     record(op, path)
     return path is Path.TRITON

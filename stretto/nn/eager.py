@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 
 from stretto.kernels import backend
+from stretto.kernels.norm import is_small
 
-# Elements. About here, torch's norm keeps an H100 busy for as long as our launch keeps the host. It is an estimate.
-SMALL_NORM = 7_000_000
 _warmed: set[tuple[torch.device, torch.dtype, torch.Size]] = set()  # the kinds of small norm run on a side stream
 
 
@@ -20,7 +19,7 @@ def may_wait_for(x: Tensor) -> bool:
 
 def leaves_norm_to_torch(x: Tensor) -> bool:
     """Whether a norm of x is too small to pay for a launch from Python. If so, that path is recorded."""
-    if not x.is_cuda or torch.compiler.is_compiling() or x.numel() >= SMALL_NORM or backend.chosen_backend() != "auto":
+    if not x.is_cuda or torch.compiler.is_compiling() or backend.chosen_backend() != "auto" or not is_small(x):
         return False
     if _on_side_stream(x) and not x.is_nested:
         kind = x.device, x.dtype, x.shape[-1:]

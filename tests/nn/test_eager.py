@@ -51,7 +51,7 @@ def test_no_other_norm_is(stream, monkeypatch):
     x = claimed(3, 5)
     assert not handed_over(layer_norm, torch.ones(3, 5))
     assert not handed_over(rms_norm, x.half(), torch.ones(5))
-    assert not eager.leaves_norm_to_torch(claimed(1).expand(eager.SMALL_NORM))
+    assert not eager.leaves_norm_to_torch(claimed(1).expand(1 << 30))
     for name in ("triton", "reference"):
         with backend(name):
             assert not eager.leaves_norm_to_torch(x)

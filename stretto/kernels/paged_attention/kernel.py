@@ -3,12 +3,11 @@
 import triton
 import triton.language as tl
 
-from stretto.kernels import runtime
 from stretto.kernels.attention.kernel import LOWEST, attend_tile
 from stretto.kernels.overlap import start_next_kernel, wait_for_inputs
+from stretto.kernels.primitives import LOG2_E
 from stretto.kernels.rotary.kernel import load_angles, load_rotated
 
-LOG2_E = tl.constexpr(runtime.LOG2_E)
 LEAST_TILE = tl.constexpr(16)  # of the tensor cores
 
 
