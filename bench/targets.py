@@ -26,6 +26,12 @@ def _both_passes(work: str, cases: str, measure: str, forward: float, backward: 
 
 SERVING = Target("Streams over HTTP", "serving[*]", "ratio", 0.9, "Engine")
 SERVING_ENCODERS = Target("Encoders over HTTP", "serving_encoders[*]", "ratio", 0.9, "Engine")
+SPECULATION = [
+    Target("Speculation, editing", "ngram[edit-*]", "ratio", 2, "Engine"),
+    Target("Speculation, extraction", "ngram[extract]", "ratio", 2, "Engine"),
+    Target("Speculation, free text", "ngram[free-text]", "ratio", 0.95, "Engine"),
+    Target("Speculation, wrong guesses", "wrong_guesses[*]", "ratio", 0.95, "Engine"),
+]
 
 H100 = [
     Target("Decode, batch 1, GPT-2", "decode[gpt2-1-128]", "rate", 5000),
@@ -50,6 +56,7 @@ H100 = [
     Target("Start to first token, Triton's cache empty", "startup[empty]", "seconds", 20),
     SERVING,
     SERVING_ENCODERS,
+    *SPECULATION,
     *(Target(f"Linear, {rows} rows", f"linear[*-bf16-{rows}]", "share", 0.85) for rows in (3, 4, 8, 16, 27, 32)),
     *_both_passes("Attention", "attention[32-12-512-64-full-{}]", "ratio", 1.1, 1.1),
     *_both_passes("Attention, long and causal", "attention[4-16-4096-128-causal-{}]", "ratio", 1, 0.95),
@@ -83,6 +90,7 @@ CPU = [
     Target("Embedding", "encode[embed-*]", "ratio", 1.2, "transformers"),
     SERVING,
     SERVING_ENCODERS,
+    *SPECULATION,
     Target("Layers, which wrap torch here", "layer[*]", "ratio", NEAR_TORCH),
     Target("Functions, likewise", "function[*]", "ratio", NEAR_TORCH),
     Target("Small models, likewise", "small_training_step[*]", "ratio", NEAR_TORCH),

@@ -76,7 +76,8 @@ def load(names: Sequence[str], policy: Policy, **engine_options: Any) -> list[Se
     # between ops instead of spinning. So this thread, which will only run the event loop, loads without any.
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
-    models = [Served(name, Engine(name, **engine_options), policy) for name in names]
+    others = engine_options | {"speculate": None}  # a draft fits one vocabulary, and an encoder has no use for one
+    models = [Served(name, Engine(name, **engine_options if name == names[0] else others), policy) for name in names]
     torch.set_num_threads(threads)
     sys.setswitchinterval(SWITCH_SECONDS)
     gc.collect()

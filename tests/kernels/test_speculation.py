@@ -66,7 +66,7 @@ def test_the_transcript_outranks_a_host_that_lags(either_backend):  # noqa: F811
 
 
 @pytest.mark.parametrize(("first", "run", "sampled"), [(0, 4, 4), (-1, 2, 1), (2, 1, 1), (0, 16, 16)])
-def test_rows_are_laid_out_from_the_transcript(first, run, sampled, either_backend):  # noqa: F811
+def test_kernel_and_reference_lay_rows_out_from_the_transcript(first, run, sampled, either_backend):  # noqa: F811
     own, _, transcripts = seated([*range(10, 40)], either_backend, temperature=0.5)
     transcripts.lengths[1] = 6
     with guarded_outputs():
@@ -84,7 +84,7 @@ def test_rows_are_laid_out_from_the_transcript(first, run, sampled, either_backe
     ("drawn", "kept"),
     [([9, 7, 8, 1], 1), ([7, 7, 1, 1], 3), ([7, 1, 8, 1], 2), ([7, 7, 8, 2], 4), ([7, FAILED, 8, 1], 2)],
 )
-def test_tokens_are_kept_up_to_the_first_surprise(drawn, kept, adjusted, either_backend):  # noqa: F811
+def test_kernel_and_reference_keep_tokens_up_to_the_first_surprise(drawn, kept, adjusted, either_backend):  # noqa: F811
     own, state, transcripts = seated([4, 5], either_backend, adjusted=adjusted)
     results = torch.zeros(8, RESULT_WORDS, dtype=torch.int32, device=either_backend)
     results[4:, 0], transcripts.lengths[1], counts = torch.tensor(drawn), 2, state.counts.clone()
@@ -99,7 +99,7 @@ def test_tokens_are_kept_up_to_the_first_surprise(drawn, kept, adjusted, either_
     assert torch.equal(state.counts, counts)
 
 
-def test_tentative_draws_count_the_guesses_before_them_and_change_no_seat(either_backend):  # noqa: F811
+def test_kernel_and_reference_count_guesses_and_change_no_seat(either_backend):  # noqa: F811
     settings = CASES["penalties"] | dict(frequency_penalty=3.0)
     own, state, transcripts = seated([4, 5], either_backend, **settings)
     logits, in_turn = torch.randn(1, VOCABULARY, device=either_backend) * 4, copied(state)
