@@ -53,13 +53,8 @@ def linear(
             (x,), norm_gain = norm_launch.norm(x, None, norm_gain, norm_bias, eps, centered, early), None
 
     blocks = runtime.ceil_div(outputs, tiles.lines // (2 if gated else 1)), runtime.ceil_div(rows, tiles.rows)
-    operands = (x, weight, runtime.dense(scales), runtime.dense(bias), residual, y, outputs)
-    arguments: tuple[Any, ...] = (
-        *operands,
-        *x.stride(),
-        *weight.stride(),
-        *(y if residual is None else residual).stride(),
-    )
+    strides = (*x.stride(), *weight.stride(), *(y if residual is None else residual).stride())
+    arguments: tuple[Any, ...] = (x, weight, runtime.dense(scales), runtime.dense(bias), residual, y, outputs, *strides)
     options: dict[str, Any] = dict(
         INPUTS=inputs, ACTIVATION=activation, GATED=gated, ROWS=tiles.rows, LINES=tiles.lines, BLOCK_IN=tiles.block_in,
         num_warps=tiles.warps, num_stages=tiles.stages, maxnreg=tiles.registers,

@@ -71,7 +71,8 @@ def sliced_plan(rows: int, whole_row: int) -> Plan:
 
 def tiled_plan(rows: int, inputs: int, all_lines: int, quantized: bool, gpu: runtime.Hardware) -> Plan:
     """Two programs a multiprocessor keep memory busy, and leave room for a third: the next kernel's, loading early."""
-    tile_rows, wanted = min(max(rows, 8), 128), 2 * gpu.multiprocessors
+    tile_rows = min(max(rows, 16), 128)  # for 8, Triton 3.6 would not use Hopper's own instructions
+    wanted = 2 * gpu.multiprocessors
     least_span = max(256, 8 * tile_rows)  # or a program's part would outweigh its weights
     for lines in (128, 64):
         tiles = runtime.ceil_div(all_lines, lines) * runtime.ceil_div(rows, tile_rows)

@@ -1,7 +1,7 @@
 # mypy: ignore-errors
 """The linear layer for inputs of any width, on tensor cores. Its operands are laid out as `kernel.py` says.
 
-W is the left operand: a product then needs only 8 rows of X, and 8-bit weights are widened in registers.
+W is the left operand: a product then needs only 16 rows of X, and 8-bit weights are widened in registers.
 A program multiplies LINES rows of W, over a SPAN of the inputs. Tall tiles keep the re-reading of X small beside the
 reading of W, and splitting the inputs gives a narrow layer enough programs in spite of them.
 """
