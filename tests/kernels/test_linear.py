@@ -61,6 +61,7 @@ class TestLinear(Levels):
         "gpt2-head-8": dict(shape=(8, 768, 50257), norm="layer", float_output=True, overlap=True),
         "1b-up-int8": dict(shape=(1, 2048, 8192), **LLAMA_UP, storage=INT8, overlap=True),
         "1b-qkv-4-int8": dict(shape=(4, 2048, 3072), norm="rms", storage=INT8, overlap=True),
+        "1b-down-4-int8": dict(shape=(4, 8192, 2048), residual=True, storage=INT8, overlap=True),
         "bert-up-1000-int8": dict(shape=(1000, 768, 3072), bias=True, activation="gelu", storage=INT8),
     }
 
@@ -167,6 +168,12 @@ def test_compiles_to_widen_bytes_without_the_slow_conversion(name):
     (kernel,) = compile_launches(90, TestLinear()._call_unfilled, name, torch.bfloat16)
     assert "prmt" in kernel.ptx
     assert not re.search(r"cvt\S*\.b?f(16|32)\.s(8|16|32)", kernel.ptx)
+
+
+@pytest.mark.parametrize("name", ["1b-down-4-int8", "bert-up-1000-int8"])
+def test_compiles_to_finish_each_product_before_the_next_weights_take_its_registers(name):
+    (kernel,) = compile_launches(90, TestLinear()._call_unfilled, name, torch.bfloat16)
+    assert set(re.findall(r"wgmma\.wait_group\S*\s+(\d+)", kernel.ptx)) == {"0"}
 
 
 def call_with_fp8(rows):

@@ -11,7 +11,7 @@ import triton.language as tl
 
 from stretto.kernels.activation.kernel import apply_activation
 from stretto.kernels.linear.kernel import load_residual, load_weights
-from stretto.kernels.linear.widening import widen
+from stretto.kernels.linear.widening import finish_product, widen
 from stretto.kernels.norm.kernel import load_affine
 from stretto.kernels.overlap import start_next_kernel, wait_for_inputs
 
@@ -43,6 +43,8 @@ def add_product(
         total, lost = summed, part - (summed - total)
     else:
         total = tl.dot(widen(w, x.dtype), x.T, total, PRECISION)
+        if w.dtype != x.dtype:
+            total = finish_product(total)
     return total, lost, squares
 
 
