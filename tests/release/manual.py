@@ -83,7 +83,7 @@ def run_page(page):
     with contextlib.ExitStack() as servers:
         for kind, group in itertools.groupby((code for code in code_of(page) if code.runs_here), kind_of):
             if kind == "shell":
-                shell.run(aimed("\n".join(code.text for code in group)), ".", os.environ, stdin="Hello.\n")
+                shell.run(aimed("\n".join(code.text for code in group)), ".", os.environ, stdin="What is 2 + 2?\n")
                 continue
             for code in group:
                 if kind == "server":

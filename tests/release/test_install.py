@@ -4,6 +4,8 @@ Each environment gets its own torch, whose CUDA build is several gigabytes. RELE
 for a smaller one.
 """
 
+import http.client
+import json
 import os
 import shlex
 import shutil
@@ -12,7 +14,6 @@ import zipfile
 from dataclasses import dataclass
 from pathlib import Path
 
-import openai
 import pytest
 
 from tests.release import shell
@@ -63,10 +64,11 @@ class User:
 
     def check_server(self):
         with shell.serving(f"stretto serve {GPT2}", self.folder, self.variables) as port:
-            direct = openai.DefaultHttpxClient(trust_env=False)
-            client = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="unused", http_client=direct)
-            reply = client.completions.create(model=GPT2, prompt=PROMPT, max_tokens=9, temperature=0)
-        assert reply.choices[0].text == CONTINUATION
+            connection = http.client.HTTPConnection("127.0.0.1", port, timeout=shell.PATIENCE)
+            connection.request("POST", "/v1/completions", json.dumps(dict(prompt=PROMPT, max_tokens=9, temperature=0)))
+            reply = json.load(connection.getresponse())
+            connection.close()
+        assert reply["choices"][0]["text"] == CONTINUATION
 
 
 @pytest.fixture

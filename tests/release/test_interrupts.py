@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from unittest import mock
 
 import numpy as np
@@ -19,8 +20,8 @@ from stretto.engine.encoding import texts
 from stretto.engine.interrupts import HeldInterrupt
 from tests.checkpoints import edit_json
 from tests.release import jobs, shell
-from tests.serve.servers import PATIENCE, eventually
 
+PATIENCE = 120  # seconds, after which a wait is taken to be a hang
 pytestmark = pytest.mark.usefixtures("interruptible")
 HOW_MANY = pytest.mark.parametrize("count", [12, pytest.param(150, marks=pytest.mark.slow)])
 
@@ -174,7 +175,8 @@ def test_ctrl_c_leaves_the_embeddings_so_far(checkpoint, tmp_path):
     (tmp_path / "in.txt").write_text("the fox\na\n" * 500_000)
     files = ["--input", tmp_path / "in.txt", "--output", tmp_path / "out.npy"]
     with command("embed", folder, "--dtype", "float32", *files) as process:
-        eventually(lambda: process.poll() is not None or (partial.exists() and partial.stat().st_size > 500_000))
+        while process.poll() is None and not (partial.exists() and partial.stat().st_size > 500_000):
+            time.sleep(0.01)
     assert partial.name.encode() in process.said
     assert not (tmp_path / "out.npy").exists()
     kept, pair = np.load(partial), stretto.Engine(folder, dtype="float32").embed(["the fox", "a"])

@@ -165,6 +165,6 @@ def test_on_a_gpu(settings, make_engine, device, tmp_path):
         with pytest.raises(torch.OutOfMemoryError):
             engine.embed(long)
     assert torch.cuda.memory_allocated(device) < used + (64 << 20)  # cuBLAS may have taken a workspace
-    assert engine.generate(short, max_new_tokens=8) == generated
+    assert engine.generate(short, max_new_tokens=8).token_ids == generated.token_ids
     assert (engine.embed(short) == embedded).all()
     assert [len(done.token_ids) for done in engine.generate(long, max_new_tokens=2, ignore_eos=True)] == [2] * 8

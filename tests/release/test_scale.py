@@ -1,6 +1,7 @@
 """Ten times the job takes at most ten times the work and the memory. Work is counted, never timed."""
 
 import contextlib
+import gc
 import random
 import sys
 import tracemalloc
@@ -34,6 +35,7 @@ def calls(job):
 
 def peak_python_bytes(job):
     """With NumPy's arrays."""
+    gc.collect()  # empties the free lists, whose objects would be reused unseen
     tracemalloc.start()
     try:
         job()
@@ -119,8 +121,8 @@ def lines_in(file):
 
 @pytest.mark.parametrize(("task", "output"), [("embed", "out.npy"), ("embed", "out.jsonl"), ("classify", "out.jsonl")])
 def test_ten_times_the_lines_need_no_more_memory(task, output, scale, command, checkpoint, tmp_path, monkeypatch):
-    monkeypatch.setattr(cli.encoding, "BLOCK_LINES", 64 * scale)
-    folder, size = checkpoint("bert-classes"), 128 * scale
+    monkeypatch.setattr(cli.encoding, "BLOCK_LINES", 128 * scale)
+    folder, size = checkpoint("bert-classes"), 256 * scale
     for count in (size, 10 * size):
         (tmp_path / f"{count}.txt").write_text(f"the{' ' * 200}fox\n" * count)
 
