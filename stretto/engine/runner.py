@@ -21,7 +21,7 @@ from stretto.engine.speculation.pacing import GUESSED_ROWS
 from stretto.engine.speculation.speculator import Speculator
 from stretto.engine.transfer import on_default_stream, upload
 from stretto.kernels.attention import Extents
-from stretto.kernels.linear.op import MAX_ROWS
+from stretto.kernels.linear import DISTINCT_ROWS
 from stretto.kernels.paged_attention import Lineage
 from stretto.kernels.sampling import MAX_BEAMS, RESULT_WORDS, sample
 from stretto.models.batch import Batch, Source
@@ -121,8 +121,10 @@ class Runner:
         """Run filler through each kind of step. The references compile nothing, so they need none."""
         if not self.graphs.on_kernels:
             return
-        limits, few = self.limits, range(1, MAX_ROWS + 2)  # past these, the row count picks only the attention plan
-        runs = self.guessing.runs if self.guessing else ()
+        limits, runs = self.limits, self.guessing.runs if self.guessing else ()
+
+        def up_to(most: int) -> list[int]:
+            return [rows for rows in DISTINCT_ROWS if rows <= most]
 
         def decoding_shapes(row_counts: Iterable[int], contexts: Iterable[int]) -> Iterator[Shape]:
             for rows, context in itertools.product(row_counts, contexts):
@@ -130,13 +132,13 @@ class Runner:
                 yield from (inputs.decoding_shape(rows, context, run=run) for run in runs if rows * run <= GUESSED_ROWS)
 
         with on_default_stream(self.device):
-            for tokens in few[1 : limits.step_tokens]:
+            for tokens in up_to(limits.step_tokens)[1:]:
                 self._run_filler(shape := Shape(tokens, 1, 0, 1, tokens, tokens), overlap=False)
                 if self.speculator is not None:
                     self.speculator.prefill_draft([], shape)
-            for tokens in few[: limits.context] if self.model.encoder is not None else ():
+            for tokens in up_to(limits.context) if self.model.encoder is not None else ():
                 self._encode([[0] * tokens], slots=[])
-            for shape in decoding_shapes({*few[: limits.batch_size], *self._row_buckets}, [limits.context]):
+            for shape in decoding_shapes({*up_to(limits.batch_size), *self._row_buckets}, [limits.context]):
                 if shape.run == 1 or not self.graphs.enabled:  # a step with guesses is never mixed with a prefill
                     self._run_filler(shape, overlap=False)
                 if self.speculator is not None and shape.run == 1 and not shape.histories:

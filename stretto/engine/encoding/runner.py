@@ -16,7 +16,7 @@ from stretto.engine.graphs import Graphs
 from stretto.engine.interrupts import HeldInterrupt
 from stretto.engine.transfer import on_default_stream, upload
 from stretto.kernels.attention import Extents
-from stretto.kernels.linear.op import MAX_ROWS
+from stretto.kernels.linear import DISTINCT_ROWS
 from stretto.models.batch import Batch
 from stretto.models.transformer import Transformer
 
@@ -76,8 +76,9 @@ class EncodingRunner:
         spec = self.model.reader.spec
 
         def reduce(rows: Rows) -> Tensor:
-            for count in range(1, min(len(rows.states), MAX_ROWS + 1) + 1) if self.model.head else ():
-                self.model.logits(rows.states[:count])
+            for count in DISTINCT_ROWS if self.model.head else ():
+                if count <= len(rows.states):
+                    self.model.logits(rows.states[:count])
             return self.model.reader.output(rows.states)
 
         if spec.patches:

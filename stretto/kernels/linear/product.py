@@ -9,6 +9,8 @@ from stretto.kernels.linear.quantized import Matrix, Quantized, dequantize, wide
 
 BANDED_ROWS = 4
 ROW_BUCKETS = tuple(2**power for power in range(12))  # the counts that have plans. The last stands for any more too
+# For warming up: each count at which a step's kernels may change, the linear layer's or attention's.
+DISTINCT_ROWS = (*range(1, 65), *(bucket // 2 + 1 for bucket in ROW_BUCKETS if bucket > 64))
 
 
 def product(x: Tensor, weight: Matrix, bias: Tensor | None, float_output: bool) -> Tensor:
