@@ -80,8 +80,9 @@ class Generator:
                 if limit == len(tokens) and not request.unscored:
                     request.finish("length")
                 requests.append(request)
-        self.loop.submit(requests)
-        return [Generation(self.loop, request, output) for request in requests for output in request.outputs]
+        generations = [Generation(self.loop, request, output) for request in requests for output in request.outputs]
+        self.loop.submit(requests)  # last, so that an interrupt leaves no request that nothing can cancel
+        return generations
 
     @functools.cached_property
     def _grammars(self) -> GrammarCompiler:

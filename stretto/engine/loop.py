@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+import traceback
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 
@@ -9,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stretto.engine.beams import BeamSearch
+from stretto.engine.interrupts import HeldInterrupt
 from stretto.engine.requests import Request
 from stretto.engine.runner import Runner, Step
 from stretto.engine.scheduler import Chunk, Scheduler
@@ -56,22 +58,17 @@ class Loop:
         """Never blocks, so a finaliser may call it. If a step is under way, the next one frees the pages."""
         self._cancellations.extend([request for request in requests if not request.done])
         if self._cancellations:
-            with self._take_turn(unless=lambda: self._busy) as mine:
+            with HeldInterrupt(), self._take_turn(unless=lambda: self._busy) as mine:
                 if mine:
                     self._apply_cancellations()
 
     def run_until(self, ready: Callable[[], bool]) -> None:
         while not ready():
-            with self._take_turn(unless=ready, gives_way=True) as mine:
-                if mine:
-                    self._step_or_recover(self.runner)
+            self._step_unless(ready)
         self.cancel([])  # those that came during the last step
 
     def step(self) -> bool:
-        with self._take_turn(unless=lambda: not self.unfinished, gives_way=True) as mine:
-            if mine:
-                self._step_or_recover(self.runner)
-        return mine
+        return self._step_unless(lambda: not self.unfinished)
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
@@ -110,6 +107,16 @@ class Loop:
                     self._busy = False
                     self._turn.notify_all()
 
+    def _step_unless(self, needless: Callable[[], bool]) -> bool:
+        """Whether a step was needed. Ctrl-C takes effect once it is over, or in place of it."""
+        with (
+            HeldInterrupt() as interrupt,
+            self._take_turn(unless=lambda: needless() or interrupt.pending, gives_way=True) as mine,
+        ):
+            if mine:
+                self._step_or_recover(self.runner)
+        return mine or interrupt.pending
+
     def _step_or_recover(self, runner: Runner) -> None:
         """An error fails the running requests. An interrupt fails none: they start again from the tokens they have."""
         try:
@@ -117,6 +124,7 @@ class Loop:
         except BaseException as error:
             if isinstance(error, Exception):
                 self.failed_steps += 1
+                traceback.clear_frames(error.__traceback__)  # the requests keep it, and its frames hold activations
                 self._fail(list(self.scheduler.running or self._unfinished), f"A step failed: {error}", error)
             self._launched.clear()
             self._unfinished = {request: None for request in self._unfinished if not request.done}

@@ -92,7 +92,6 @@ def modes():
     return torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch.is_autocast_enabled("cpu")
 
 
-@pytest.mark.xfail(run=False, reason="the loop can be interrupted as it records a token, or holds its turn")
 @HOW_MANY
 @pytest.mark.parametrize("name", jobs.GENERATING)
 def test_an_interrupted_generation(name, count, settings, make_engine):

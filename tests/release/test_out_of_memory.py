@@ -70,7 +70,6 @@ def test_while_an_engine_is_built(count, settings, checkpoint):
     assert jobs.sample(build()) == expected
 
 
-@pytest.mark.xfail(reason="a failed step's traceback keeps its activations")
 @HOW_MANY
 @pytest.mark.parametrize("name", jobs.GENERATING)
 def test_in_a_prefill_a_decoding_step_or_the_run_before_a_capture(name, count, settings, make_engine):
