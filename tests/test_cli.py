@@ -64,6 +64,11 @@ def test_any_option_can_be_given_as_json(run, checkpoint):
     assert (code, out) == (0, stretto.Engine(checkpoint()).tokenizer.decode([70, 70]) + "\n")
 
 
+def test_a_schema_can_be_given_as_an_option(run, checkpoint):
+    option = 'response_format={"type": "json_schema", "json_schema": {"schema": {"const": "fox"}}}'
+    assert run("generate", checkpoint(), "the", "--option", option)[:2] == (0, '"fox"\n')
+
+
 LINES = ["the fox", "", "a\u2028b \x0c", "the end"]
 
 

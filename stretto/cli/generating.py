@@ -80,12 +80,15 @@ def _open(model: str, flags: dict[str, Any]) -> Engine:
     for setting in flags.pop("option") or ():
         name, _, value = setting.partition("=")
         try:
-            flags[name.replace("-", "_")] = json.loads(
-                value, object_hook=lambda bias: {int(key): bias[key] for key in bias}
-            )
+            name = name.replace("-", "_")
+            flags[name] = json.loads(value, object_hook=_by_token_id if name == "logit_bias" else None)
         except ValueError:
             raise typer.BadParameter(f"--option takes NAME=JSON, not {setting!r}") from None
     return Engine(model, **{name: flags.pop(name) for name in ENGINE_FLAGS})
+
+
+def _by_token_id(bias: dict[str, Any]) -> dict[int, Any]:
+    return {int(token): amount for token, amount in bias.items()}
 
 
 def _read_prompts(file: Path | None) -> list[str]:
