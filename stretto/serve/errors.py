@@ -45,8 +45,6 @@ def as_api_error(error: Exception) -> ApiError:
     if isinstance(error, GrammarError):
         return ApiError(400, str(error), "response_format")
     if isinstance(error, GenerationError):
-        if error.__cause__ is not None:  # a failed step's frames hold tensors, and memory may be what ran out
-            traceback.clear_frames(error.__cause__.__traceback__)
         log.error("%s", error)
         return ApiError(500, str(error))
     # An unknown error's message might quote a prompt, so only its kind and its place are logged.
