@@ -25,22 +25,24 @@ INT8_TO_FP32 = tl.constexpr("""{
 }""")
 
 # Tensor cores take their weights in pairs, so the rest widen two bytes. 0x64uu is 2^10 + u.
+# They spread the bytes with zeros: given a second constant, ptxas spends an instruction on reloading it for each prmt.
 INT8_TO_FP16 = tl.constexpr("""{
     .reg .b32 t, offset;
     cvt.u32.u16 t, $1;
-    prmt.b32 t, t, 0x64646464, 0x4140;
-    xor.b32 t, t, 0x00800080;
     mov.b32 offset, 0x64806480;
+    prmt.b32 t, t, 0, 0x4140;
+    xor.b32 t, t, offset;
     sub.f16x2 $0, t, offset;
 }""")
 
 # bf16 has room for seven bits. 0x43 over those is 128 + them, and over the sign bit alone it is 128 or 256.
+# lop3's table 0xEA is (a & b) | c.
 INT8_TO_BF16 = tl.constexpr("""{
     .reg .b32 t, low, sign, minus_one;
     cvt.u32.u16 t, $1;
-    prmt.b32 t, t, 0x43434343, 0x4140;
-    and.b32 low, t, 0xFF7FFF7F;
-    and.b32 sign, t, 0xFF80FF80;
+    prmt.b32 t, t, 0, 0x4140;
+    lop3.b32 low, t, 0x007F007F, 0x43004300, 0xEA;
+    lop3.b32 sign, t, 0x00800080, 0x43004300, 0xEA;
     mov.b32 minus_one, 0xBF80BF80;
     fma.rn.bf16x2 $0, sign, minus_one, low;
 }""")
