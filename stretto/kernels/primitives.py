@@ -19,3 +19,15 @@ def is_half(pointer_type):
 def load_tile(X, row_stride, column_stride, row, column, live):
     """A tile of a matrix in fp32, or 0 where there is no matrix."""
     return 0.0 if X is None else tl.load(X + row * row_stride + column * column_stride, live, 0.0).to(tl.float32)
+
+
+@triton.jit
+def finish_product(total):
+    """Makes a loop wait for each product whose left operand it computes, by using its result.
+
+    Hopper reads that operand from registers while the program runs on, and before CUDA 13.3 ptxas lets the next
+    step of a loop overwrite it meanwhile (triton-lang/triton#9433).
+    """
+    if not INTERPRETED:
+        total = tl.inline_asm_elementwise("", "=f,0", [total], tl.float32, True, 1)
+    return total

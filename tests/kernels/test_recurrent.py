@@ -193,6 +193,15 @@ def test_compiles_to_rounded_tf32_where_the_rnn_switch_allows_it():
         assert kernel.spilled <= MAX_SPILL
 
 
+def train_streamed_in_tf32():
+    train_once(torch.float32, "tf32", batch=64, inputs=256, hidden=1024)
+
+
+def test_compiles_to_finish_each_product_before_the_next_rounding_takes_its_registers():
+    ptx = "".join(kernel.ptx for kernel in compile_launches(90, train_streamed_in_tf32))
+    assert set(re.findall(r"wgmma\.wait_group\S*\s+(\d+)", ptx)) == {"0"}
+
+
 def train_on_chip():
     train_once(torch.bfloat16, "ieee", batch=64, inputs=512, hidden=1024)
 

@@ -11,9 +11,10 @@ import triton.language as tl
 
 from stretto.kernels.activation.kernel import apply_activation
 from stretto.kernels.linear.kernel import load_residual, load_weights
-from stretto.kernels.linear.widening import finish_product, widen
+from stretto.kernels.linear.widening import widen
 from stretto.kernels.norm.kernel import load_affine
 from stretto.kernels.overlap import start_next_kernel, wait_for_inputs
+from stretto.kernels.primitives import finish_product
 
 
 @triton.jit

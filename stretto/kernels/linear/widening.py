@@ -72,15 +72,3 @@ def widen(w, dtype: tl.constexpr):
         elif w.dtype == tl.float8e4nv and dtype == tl.bfloat16:
             w = tl.inline_asm_elementwise(FP8_TO_BF16, "=r,h", [w], tl.bfloat16, True, 2)
     return w.to(dtype)
-
-
-@triton.jit
-def finish_product(total):
-    """Makes a loop wait for each product of widened weights, by using its result. No instruction is added.
-
-    Hopper reads those weights from registers while the program runs on, and before CUDA 13.3 ptxas lets the next
-    step of a loop overwrite them meanwhile (triton-lang/triton#9433).
-    """
-    if not INTERPRETED:
-        total = tl.inline_asm_elementwise("", "=f,0", [total], tl.float32, True, 1)
-    return total

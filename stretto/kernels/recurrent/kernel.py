@@ -14,6 +14,7 @@ Activations are [rows, DIRECTIONS, width], where `_locate` gives a step's row. S
 import triton
 import triton.language as tl
 
+from stretto.kernels.primitives import finish_product
 from stretto.kernels.recurrent.arithmetic import advance, differentiate
 from stretto.kernels.recurrent.meeting import arrive, wait
 from stretto.kernels.recurrent.tiles import (
@@ -122,6 +123,8 @@ def _multiply_state(
             state = _load_state(SHARED, start, ROWS, SLICE, WIDTH)
             streamed = load_columns(LINES, exists, start, SLICE, HIDDEN, PRECISION)
             total = tl.dot(streamed, tl.trans(state), total, PRECISION)
+            if streamed.dtype == tl.float32 and PRECISION == "tf32":
+                total = finish_product(total)
     return total
 
 

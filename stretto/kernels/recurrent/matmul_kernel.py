@@ -4,6 +4,7 @@
 import triton
 import triton.language as tl
 
+from stretto.kernels.primitives import finish_product
 from stretto.kernels.recurrent.tiles import operand
 
 
@@ -39,4 +40,6 @@ def matmul_kernel(
             B + k[:, None] * b_row_stride + column * b_column_stride, (k[:, None] < depth) & (column < width), 0.0
         )
         total = tl.dot(operand(a, PRECISION), b, total, PRECISION)
+        if a.dtype == tl.float32 and PRECISION == "tf32":
+            total = finish_product(total)
     tl.store(OUT + (split * height + row) * width + column, total, (row < height) & (column < width))

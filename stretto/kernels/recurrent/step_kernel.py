@@ -4,6 +4,7 @@
 import triton
 import triton.language as tl
 
+from stretto.kernels.primitives import finish_product
 from stretto.kernels.recurrent.arithmetic import advance, differentiate
 from stretto.kernels.recurrent.tiles import (
     add_tiles,
@@ -27,6 +28,8 @@ def _accumulate(
         x = tl.load(X_ROWS + column.to(tl.int64) * column_stride, present & (column < WIDTH), 0.0)
         weights = load_columns(WEIGHT + lines[0] * WIDTH, lines[1], start, SLICE, WIDTH, PRECISION)
         total = tl.dot(weights, tl.trans(operand(x, PRECISION)), total, PRECISION)
+        if weights.dtype == tl.float32 and PRECISION == "tf32":
+            total = finish_product(total)
     return total
 
 
