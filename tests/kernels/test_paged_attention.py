@@ -43,9 +43,11 @@ class TestPagedAttention(Levels):
             lengths=[60] * 4, heads=(8, 8), size=64, rotary=False, page_size=64, reach=128, beams=True, overlap=True
         ),
         "1b-run-8": dict(lengths=[900], heads=(32, 8), size=64, page_size=64, run=8, overlap=True),
+        "1b-run-16": dict(lengths=[900], heads=(32, 8), size=64, page_size=64, run=16, overlap=True),
         "8b-run-16": dict(lengths=[3000, 16], heads=(32, 8), size=128, page_size=64, run=16, overlap=True),
         "8b-run-4": dict(lengths=range(4, 2052, 256), heads=(32, 8), size=128, page_size=64, run=4, overlap=True),
         "size-256": dict(lengths=[500], heads=(8, 1), size=256, page_size=64),
+        "size-256-run-4": dict(lengths=[500], heads=(8, 1), size=256, page_size=64, run=4),
     }
 
     def inputs(

@@ -9,7 +9,6 @@ from stretto.models.parameters import named_weights
 from stretto.models.spec import Task
 from stretto.models.transformer import Transformer
 
-MAX_QUERIES = 64  # a run's tokens times the query heads that share a key head: one program's tile
 # Of a step of one row: each further row, and the change of routine past two.
 ROW_COSTS = {"cuda": (1 / 128, 0.2), "cpu": (1 / 10, 0.2)}
 
@@ -29,8 +28,10 @@ def plan_guessing(model: Transformer, tokenizer: Tokenizer | None, draft: Transf
         _require_one_vocabulary(model, tokenizer, draft)
         share = _share(draft, model)
     body, context = model.spec.body, min(each.spec.body.context for each in (model, draft or model))
+    # One program holds a run's tokens times the query heads that share a key head, in 99 KB of shared memory.
+    queries = 64 if body.head_size <= 128 else 32
     # A draft's passes come one after another, and each run has graphs of its own, so its runs stop at 8.
-    longest = min(8 if draft else MAX_RUN, max(MAX_QUERIES * body.kv_heads // body.heads, 2), context)
+    longest = min(8 if draft else MAX_RUN, max(queries * body.kv_heads // body.heads, 2), context)
     runs = tuple(1 << power for power in range(1, longest.bit_length()))
     return Guessing(draft, runs, Costs(*ROW_COSTS[model.device.type], share), context)
 

@@ -34,7 +34,7 @@ def plan(units: int, queries: int, size: int, itemsize: int, gpu: runtime.Hardwa
     tile = 64 if block <= 128 else 32
     if units <= gpu.multiprocessors // 4 and queries * block <= 4096 and block <= 128:
         # A few heads are bound by latency, not bandwidth: hold 32 KB each of keys and values before the wait.
-        lead = min(16384 // block, 256)
+        lead = min(16384 // block, 256 if queries <= 32 else 128)  # or their scores would spill
         return Plan(splits, block, tile, lead, min_span=lead, warps=8, stages=2)
     return Plan(
         splits,
