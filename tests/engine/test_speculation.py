@@ -229,6 +229,16 @@ def test_wrong_guesses_cost_little_more_than_the_allowance(kind, guesser, make_e
     assert sum(costs.of_step(1, run) for run in runs) < 600 * (1 + 2 * ALLOWANCE)
 
 
+@pytest.mark.parametrize(("kind", "readings"), [("stranger", range(1, 3)), ("twin", [12])])
+def test_a_draft_reads_prompts_only_while_that_pays(kind, readings, guesser, make_engine):
+    engine, read = make_engine(speculate=guesser(kind)), 0
+    for prompt in random_prompts(*[120] * 12):
+        before = engine.stats().draft_tokens
+        engine.generate(prompt, max_new_tokens=30)
+        read += engine.stats().draft_tokens > before
+    assert read in readings
+
+
 @pytest.mark.parametrize(("kind", "debt", "least"), [("ngram", 100.0, 120), ("twin", 1.0, 50)])
 def test_guessing_resumes_for_text_that_bears_it_out(kind, debt, least, guesser, make_engine):
     engine = make_engine(speculate=guesser(kind))
@@ -240,6 +250,18 @@ def test_a_large_batch_is_not_guessed(make_engine):
     engine = make_engine(speculate="ngram", max_batch_size=40)
     engine.generate([[5] * 4] * 40, max_new_tokens=9, logit_bias={5: 100})
     assert engine.stats().draft_tokens == 0
+
+
+def test_prompts_that_are_only_scored_are_not_guessed(make_engine):
+    prompts, options = [[5] * 6, [5, 6, 7, 8]], dict(max_new_tokens=0, prompt_logprobs=0)
+    assert make_engine(speculate="ngram").generate(prompts, **options) == make_engine().generate(prompts, **options)
+
+
+@pytest.mark.parametrize(("head_size", "longest"), [(128, 8), (256, 4)])
+def test_a_run_fits_one_attention_program(head_size, longest, make_engine):
+    heads = dict(num_attention_heads=8, num_key_value_heads=1, head_dim=head_size)
+    config = dict(ARCHITECTURES["llama"], vocab_size=320, **heads)
+    assert max(runner_of(make_engine(stretto.create(config, "cpu"), speculate="ngram")).guessing.runs) == longest
 
 
 def test_unfit_models_and_drafts_are_refused(checkpoint, own_checkpoint):

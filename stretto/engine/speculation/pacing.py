@@ -13,6 +13,7 @@ MEMORY = 0.75  # the share of a sequence's record that outlives each step
 HOPE = 0.75  # the chance of a right guess that is assumed of a sequence with no record
 ALLOWANCE = 0.015  # of each step's cost, which may be spent on finding out whether guessing pays
 FIRST_SAVINGS, MOST_SAVINGS = 1.0, 8.0  # steps
+MOST_PROFIT = 64.0  # steps
 CUE = 3  # n-grams are worth a try once a sequence ends in this many tokens that it has had before
 
 
@@ -25,6 +26,10 @@ class Costs(NamedTuple):
 
     def of_step(self, sequences: int, run: int) -> float:
         return self._of_pass(sequences * run) + (run - 1) * self.draft * self._of_pass(sequences)
+
+    def of_reading(self, tokens: int) -> float:
+        """The draft's prefill, whose many rows are cheaper than a step's few."""
+        return self.draft * tokens * self.row / 2
 
     def _of_pass(self, rows: int) -> float:
         return 1 + (rows - 1) * self.row + (rows > 2) * self.past_two_rows
@@ -60,12 +65,14 @@ class Pacer:
 
     A record fades while nothing is guessed, and hope takes its place. Hope is paid for from savings, which grow by
     `ALLOWANCE` and by what guessing has gained, so text that never bears a guess out loses no more than that share.
+    A draft's reading of a prompt can cost more than savings ever hold. It comes out of the profit, which has the same
+    income, and while that is spent no prompt is read.
     """
 
     def __init__(self, runs: Sequence[int], costs: Costs, context: int) -> None:
         self.runs, self._costs, self._context = runs, costs, context
         self.guessed = self.accepted = 0
-        self._savings = FIRST_SAVINGS
+        self._savings = self._profit = FIRST_SAVINGS
         self._records: weakref.WeakKeyDictionary[Request, Record] = weakref.WeakKeyDictionary()
 
     def choose(self, scheduler: Scheduler) -> int:
@@ -75,17 +82,23 @@ class Pacer:
         if most < 2 or not scheduler.only_decodes():
             return 1
         self._savings = min(self._savings + ALLOWANCE, MOST_SAVINGS)
+        self._profit = min(self._profit + ALLOWANCE, MOST_PROFIT)
         chances = [self._chance(request) for request in scheduler.running]
-        if not any(chances):
+        reading = self._costs.of_reading(sum(x.length for x in scheduler.running.values() if not x.transcribed))
+        if not any(chances) or (reading and self._profit <= 0):
             return 1
         wanted = max(request.limit - progress.length for request, progress in scheduler.running.items())
         runs = [run for run in self.runs if run <= most and run < 2 * wanted and scheduler.has_room(run, self._context)]
+        if not runs:  # `wanted` is -1 for prompts that are only scored
+            return 1
 
         def worth(run: int) -> float:
             tokens = sum((1 - chance ** min(run, wanted)) / (1 - chance) for chance in chances)
             return tokens / self._costs.of_step(sequences, run)
 
-        return max([1, *runs], key=worth)
+        if (best := max([1, *runs], key=worth)) > 1:
+            self._profit -= reading
+        return best
 
     def observe(self, request: Request, sequences: int, run: int, right: int) -> None:
         """In a step of this many sequences, the request's first `right` guesses, not yet its tokens, were right."""
@@ -94,7 +107,8 @@ class Pacer:
         record.checked += min(right + 1, run - 1)
         self.guessed, self.accepted = self.guessed + run - 1, self.accepted + right
         cost = self._costs.of_step(sequences, run) / self._costs.of_step(sequences, 1)
-        self._savings += (1 + right - cost) / sequences
+        gain = (1 + right - cost) / sequences
+        self._savings, self._profit = self._savings + gain, self._profit + gain
 
     def _chance(self, request: Request) -> float:
         record = self._records.setdefault(request, Record())
