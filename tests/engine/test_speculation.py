@@ -195,7 +195,7 @@ def test_requests_come_and_go_beside_guesses(guesser, make_engine):
 
 
 def test_a_guess_that_overflows_fails_nothing(guesser, make_engine):
-    (prompt,), draft = random_prompts(9), guesser("twin")
+    (prompt,), draft = random_prompts(7), guesser("twin")  # the row that the guess spoils ends a page
     expected = peer_tokens(peer_model("llama"), prompt, 12)
     engine = insist(make_engine(speculate=draft), 4)
     with torch.no_grad():
@@ -205,6 +205,7 @@ def test_a_guess_that_overflows_fails_nothing(guesser, make_engine):
         draft.token_table.fill_(100)
     assert engine.generate(prompt, max_new_tokens=12).token_ids == expected
     assert engine.stats().preemptions == 1
+    assert engine.generate(prompt + expected[:3], max_new_tokens=1).token_ids == expected[3:4]
     with pytest.raises(stretto.GenerationError, match="finite"):
         engine.generate(prompt, logit_bias={2: 100})
 
@@ -250,6 +251,13 @@ def test_a_large_batch_is_not_guessed(make_engine):
     engine = make_engine(speculate="ngram", max_batch_size=40)
     engine.generate([[5] * 4] * 40, max_new_tokens=9, logit_bias={5: 100})
     assert engine.stats().draft_tokens == 0
+
+
+def test_guesses_keep_within_max_step_tokens(make_engine, monkeypatch):
+    engine = make_engine(speculate="ngram", max_step_tokens=9)
+    runs = runs_of(engine, monkeypatch)
+    engine.generate([[5] * 4] * 2, max_new_tokens=41, logit_bias={5: 100})
+    assert max(runs) == 4
 
 
 def test_prompts_that_are_only_scored_are_not_guessed(make_engine):
