@@ -110,13 +110,11 @@ def race(
     work: float | None = None,
     unit: str = "tokens",
     least_seconds: float | None = None,
-    target: str | None = None,
 ) -> None:
     """Time `trials["stretto"]` and its peers in alternation, since a card's speed drifts within a run.
 
     Check the result first. Each contender is warmed on the very work that is timed. Figures are medians. With `work`,
-    they are shown as `unit`s a second. A contender named "our ..." is shown, but is no peer. `target` is a remark
-    beside the case: the targets that the report judges are in targets.py.
+    they are shown as `unit`s a second. A contender named "our ..." is shown, but is no peer. Targets are in targets.py.
     """
     peers: dict[str, list[float]] = {name: [] for name in trials if name != OURS}
     out_of_memory = []
@@ -137,8 +135,6 @@ def race(
     benchmark.pedantic(run_ours, setup=run_peers, rounds=Run.rounds or rounds)
     seconds = {OURS: benchmark.stats["median"]} | {name: statistics.median(times[1:]) for name, times in peers.items()}
     benchmark.extra_info.update(seconds=seconds, work=work, unit=unit, least_seconds=least_seconds)
-    if target:
-        note(benchmark, "aim", target)
     if out_of_memory:
         note(benchmark, "out of memory", ", ".join(out_of_memory))
 

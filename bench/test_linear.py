@@ -55,6 +55,5 @@ def test_linear(shape, kind, rows, benchmark):
         return sum(count * trial() for count, trial in parts[contender])
 
     trials = {contender: functools.partial(step, contender) for contender in parts}
-    target = "85% of the limit" if kind == "bf16" and rows <= 32 else None
-    race(benchmark, trials, least_seconds=limit(DTYPE, moved), target=target)
+    race(benchmark, trials, least_seconds=limit(DTYPE, moved))
     note(benchmark, "shares", ", ".join(shares))

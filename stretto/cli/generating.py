@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
+import rich.console
+import rich.progress
 import typer
 
 from stretto.cli.flags import ENGINE_FLAGS, GENERATION_FLAGS, Model, with_flags
@@ -32,21 +34,9 @@ def generate(
     with _open(model, flags) as engine:
         if prompts and len(prompts) == 1 and n == 1 and logprobs is None:
             _show(engine.stream(prompts[0], **flags))
-            return
-        start, failure = time.perf_counter(), None
-        try:
-            results = engine.generate(batch, progress=True, n=n, logprobs=logprobs, **flags)
-        except GenerationError as error:
-            results, failure = error.results, error
-        seconds, tokens = time.perf_counter() - start, 0
-        for prompt, samples in zip(batch, results, strict=True):
-            for sample in samples if n > 1 else [samples]:
-                fields = dataclasses.asdict(sample) if sample else {"error": str(failure)}
-                print(json.dumps({"prompt": prompt} | {name: x for name, x in fields.items() if x is not None}))
-                tokens += len(sample.token_ids) if sample else 0
-        print(f"{tokens} tokens in {seconds:.2f} s: {tokens / seconds:.1f} tokens/s", file=sys.stderr)
-        if failure:
-            raise failure
+        else:
+            generations = engine.submit_all(batch, n=n, logprobs=logprobs, **flags)
+            _write_lines([prompt for prompt in batch for _ in range(n)], generations)
 
 
 @with_flags(Generation=GENERATION_FLAGS, Engine=ENGINE_FLAGS)
@@ -118,3 +108,21 @@ def _show(generation: Generation) -> Completion:
     guessed = f", {result.accepted_draft_tokens} of them guessed" if result.accepted_draft_tokens else ""
     print(f"{count} tokens{guessed}: the first in {first - start:.2f} s{rate}", file=sys.stderr)
     return result
+
+
+def _write_lines(prompts: list[str], generations: list[Generation]) -> None:
+    """Each line goes out as soon as those before it have, so an interrupt keeps them. A failure spoils only its own."""
+    start, tokens, failure = time.perf_counter(), 0, None
+    console = rich.console.Console(stderr=True)
+    with rich.progress.Progress(console=console, redirect_stdout=False, disable=sys.stdout.isatty()) as bar:
+        for prompt, generation in zip(prompts, bar.track(generations, description="Generating"), strict=True):
+            try:
+                fields = dataclasses.asdict(generation.result())
+                tokens += len(fields["token_ids"])
+            except GenerationError as error:
+                fields, failure = {"error": str(error)}, failure or error
+            print(json.dumps({"prompt": prompt} | {name: x for name, x in fields.items() if x is not None}), flush=True)
+    seconds = time.perf_counter() - start
+    print(f"{tokens} tokens in {seconds:.2f} s: {tokens / seconds:.1f} tokens/s", file=sys.stderr)
+    if failure:
+        raise failure

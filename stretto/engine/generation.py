@@ -132,4 +132,5 @@ class Generation(Iterator[str]):
         self.close()
 
     def __del__(self) -> None:
-        self.close()
+        if hasattr(self, "_request"):  # Ctrl-C may have cut __init__ short
+            self.close()

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import gc
-import os
 import signal
 import socket
 import sys
@@ -14,6 +13,7 @@ import torch
 import uvicorn
 
 from stretto.engine import Engine
+from stretto.engine.cpu_caches import bound_cpu_caches
 from stretto.serve.app import create_app
 from stretto.serve.connection import bounded_protocol
 from stretto.serve.models import Served
@@ -21,7 +21,6 @@ from stretto.serve.policy import Policy, is_loopback
 
 SWITCH_SECONDS = 1e-4  # the longest that a step waits for the GIL while Python code holds it. The default is 5 ms
 YOUNG_OBJECTS = 50_000  # new ones between collections. The default of 700 has a burst's requests walked again and again
-CPU_SHAPES = "256"  # that oneDNN keeps code for. Its default of 1,024 fills most of a gigabyte as batches change size
 KEEP_ALIVE_SECONDS = 75  # longer than clients and proxies keep an idle connection, so that they close it first
 
 
@@ -70,8 +69,7 @@ def load(names: Sequence[str], policy: Policy, **engine_options: Any) -> list[Se
     """Also sets the process up for serving, so call it only in one that does nothing else."""
     if len(set(names)) < len(names):
         raise ValueError("A model is named twice")
-    for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):  # oneDNN's, and torch's in front of it
-        os.environ.setdefault(cache, CPU_SHAPES)
+    bound_cpu_caches()
     # Each thread that computes gets OpenMP workers of its own, and once those outnumber the cores, all of them sleep
     # between ops instead of spinning. So this thread, which will only run the event loop, loads without any.
     threads = torch.get_num_threads()

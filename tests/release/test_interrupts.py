@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import gc
+import json
 import random
 import signal
 import subprocess
@@ -160,6 +161,12 @@ def test_ctrl_c_stops_generate(own_checkpoint):
     edit_json(folder / "config.json", max_position_embeddings=100_000)
     with command("generate", folder, "the", "--max-new-tokens", 99_000, "--ignore-eos") as process:
         assert process.stdout.read(1)
+
+
+def test_ctrl_c_leaves_the_lines_so_far(checkpoint, tmp_path):
+    (tmp_path / "in.txt").write_text("the\n" * 5000)
+    with command("generate", checkpoint(), "--prompts-file", tmp_path / "in.txt", "--max-batch-size", 1) as process:
+        assert json.loads(process.stdout.readline())["prompt"] == "the"
 
 
 def test_ctrl_c_stops_chat_at_its_prompt(checkpoint):

@@ -196,6 +196,7 @@ def test_tokens_that_come_together_stream_as_the_whole_reply_has_them(tokens_a_s
     whole, step = server.call(PATH, body | {"stream": False})[1], engine.step
     engine.step = Gate(lambda: any([step() for _ in range(tokens_a_step)]))
     response = server.open(PATH, body).getresponse()
+    assert not server.is_idle()  # once this is answered the stream is waiting, and will not look in mid-step
     engine.step.allow(1)
     first = next_chunk(response)
     engine.step.allow()

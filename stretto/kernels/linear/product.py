@@ -7,7 +7,6 @@ from torch import Tensor
 from stretto.kernels.autograd import is_autocast, needs_gradient
 from stretto.kernels.linear.quantized import Matrix, Quantized, dequantize, widened_bands
 
-BANDED_ROWS = 4
 ROW_BUCKETS = tuple(2**power for power in range(12))  # the counts that have plans. The last stands for any more too
 # For warming up: each count at which a step's kernels may change, the linear layer's or attention's.
 DISTINCT_ROWS = (*range(1, 65), *(bucket // 2 + 1 for bucket in ROW_BUCKETS if bucket > 64))
@@ -26,11 +25,10 @@ def product(x: Tensor, weight: Matrix, bias: Tensor | None, float_output: bool) 
         y = _add_bias(torch.mm(x, weight.T, out_dtype=torch.float32), bias)
     elif not (x.is_cpu and x.dtype == torch.float32 and weight.is_contiguous() and x.numel() and weight.numel()):
         y = F.linear(x, weight, bias)
-    elif len(x) <= BANDED_ROWS:
+    elif len(x) <= (4 if x.shape[1] <= 1024 else 2):
         y = _add_bias(_banded(x, weight), bias)
     elif torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled:
-        # F.linear goes to MKL, which runs at half of oneDNN's speed on AMD processors.
-        y = torch.ops.mkldnn._linear_pointwise(x, weight, bias if bias is None else bias.contiguous(), "none", [], "")
+        y = _by_onednn(x, weight, bias)
     else:
         y = F.linear(x, weight, bias)
     return y.float() if widen else y
@@ -51,6 +49,15 @@ def _banded(x: Tensor, weight: Tensor) -> Tensor:
     if whole < len(weight):
         y = torch.cat([y, weight[whole:] @ columns])
     return y.T.contiguous()
+
+
+def _by_onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """F.linear goes to MKL, which runs at half of oneDNN's speed on AMD processors."""
+    multiply = torch.ops.mkldnn._linear_pointwise
+    # oneDNN repacks its second operand on each call. For some rows that had better be x, and the result be transposed.
+    if 8 <= len(x) <= 64 and len(x) * len(weight) <= 1 << 21:
+        return _add_bias(multiply(weight, x.contiguous(), None, "none", [], "").T.contiguous(), bias)
+    return multiply(x, weight, bias if bias is None else bias.contiguous(), "none", [], "")
 
 
 def _dequantizing(x: Tensor, weight: Quantized) -> Tensor:
