@@ -18,7 +18,7 @@ DEVICE_FLAGS: Flags = {
 }
 ENGINE_FLAGS: Flags = DEVICE_FLAGS | {
     "max_batch_size": (int, "The most sequences that run at once."),
-    "speculate": (str, "Guess ahead, from ngram or with a smaller model's hub name or folder. No token changes."),
+    "speculate": (str, "Guess ahead, from ngram or with a smaller model's hub name or folder."),
     "cache_tokens": (int, "The size of the KV cache."),
 }
 GENERATION_FLAGS: Flags = {

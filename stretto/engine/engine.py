@@ -77,7 +77,9 @@ class Engine:
         self._generator = guessing = draft = None
         if speculate is not None:
             if speculate != "ngram":
-                draft = _open('speculate takes "ngram" or', speculate, self.device, dtype, quantize, random_weights)
+                draft = _open(
+                    'speculate takes "ngram" or', speculate, self.device, self.dtype, quantize, random_weights
+                )
             guessing = plan_guessing(served, self.tokenizer, draft)
         if "generate" in self.tasks:
             limits = choose_limits(served, draft, max_context, max_batch_size, max_step_tokens, cache_tokens, page_size)

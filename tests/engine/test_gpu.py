@@ -105,6 +105,11 @@ def test_a_warmed_engine_compiles_nothing(speculate, checkpoint, make_engine, de
     requests = [engine.submit(p, max_new_tokens=len(p) % 23 + 1, top_p=0.9) for p in random_prompts(*range(1, 130))]
     for request in requests:
         request.result()
+    if speculate:
+        insist(engine, 2, 4, 8)
+        for rows in (1, 3, 9, 20):
+            engine.generate(random_prompts(*[5] * rows), max_new_tokens=40)
+        assert engine.stats().draft_tokens > 100
     assert compiled == []
     assert len(runner_of(engine).graphs.replays) == graphs
 

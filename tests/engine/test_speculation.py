@@ -272,6 +272,12 @@ def test_a_run_fits_one_attention_program(head_size, longest, make_engine):
     assert max(runner_of(make_engine(stretto.create(config, "cpu"), speculate="ngram")).guessing.runs) == longest
 
 
+def test_a_draft_gets_the_engines_dtype_and_weights(checkpoint):
+    model = stretto.load(checkpoint(), "cpu", "bfloat16")
+    draft = runner_of(stretto.Engine(model, quantize="int8", speculate=checkpoint("gpt2"))).guessing.draft
+    assert (draft.dtype, draft.quantization) == (torch.bfloat16, "int8")
+
+
 def test_unfit_models_and_drafts_are_refused(checkpoint, own_checkpoint):
     larger = stretto.create(dict(model_type="gpt2", n_embd=8, n_head=1, n_layer=1, vocab_size=321), "cpu")
     byte_fallback_tokenizer().save(str((retokenized := own_checkpoint()) / "tokenizer.json"))

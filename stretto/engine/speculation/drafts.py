@@ -9,8 +9,8 @@ from stretto.models.parameters import named_weights
 from stretto.models.spec import Task
 from stretto.models.transformer import Transformer
 
-# Of a step of one row: each further row, and the change of routine past two.
-ROW_COSTS = {"cuda": (1 / 128, 0.2), "cpu": (1 / 10, 0.2)}
+# Of a step of one row: each further row, and having more than one. `right_guesses` in the benchmarks shows both.
+ROW_COSTS = {"cuda": (1 / 128, 0.15), "cpu": (1 / 16, 0.3)}
 
 
 class Guessing(NamedTuple):

@@ -10,7 +10,7 @@ from stretto.engine.scheduler import Scheduler
 
 GUESSED_ROWS = 64  # past this a step is no longer bound by reading the weights, so guesses are not nearly free
 MEMORY = 0.75  # the share of a sequence's record that outlives each step
-HOPE = 0.75  # the chance of a right guess that is assumed of a sequence with no record
+NGRAM_HOPE, DRAFT_HOPE = 0.6, 0.85  # the chance of a right guess that is assumed of a sequence with no record
 ALLOWANCE = 0.015  # of each step's cost, which may be spent on finding out whether guessing pays
 FIRST_SAVINGS, MOST_SAVINGS = 1.0, 8.0  # steps
 MOST_PROFIT = 64.0  # steps
@@ -21,7 +21,7 @@ class Costs(NamedTuple):
     """What a step takes, where one row takes about 1."""
 
     row: float
-    past_two_rows: float  # the product then takes another routine
+    several_rows: float  # products of one row have a faster routine of their own
     draft: float  # one pass of the draft, as a share of one of the model. 0 for n-grams
 
     def of_step(self, sequences: int, run: int) -> float:
@@ -32,7 +32,7 @@ class Costs(NamedTuple):
         return self.draft * tokens * self.row / 2
 
     def _of_pass(self, rows: int) -> float:
-        return 1 + (rows - 1) * self.row + (rows > 2) * self.past_two_rows
+        return 1 + (rows - 1) * self.row + (rows > 1) * self.several_rows
 
 
 @dataclass
@@ -115,4 +115,5 @@ class Pacer:
         record.right, record.checked = record.right * MEMORY, record.checked * MEMORY
         if not self._costs.draft and not record.ends_in_a_cue(request.tokens):
             return 0.0
-        return record.chance(HOPE if self._savings > 0 else 0.0)
+        hope = DRAFT_HOPE if self._costs.draft else NGRAM_HOPE
+        return record.chance(hope if self._savings > 0 else 0.0)
