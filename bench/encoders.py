@@ -9,7 +9,8 @@ import stretto
 from bench.harness import ON_GPU
 
 CASE = ("task", "shape", "count", "shortest", "longest")  # the last two bound the inputs' lengths
-MAX_ERROR = 0.03 if ON_GPU else 1e-4  # of the norm of all the rows
+# Of the norm of all the rows. fp16 costs about 0.001, and a random reranker's scores are only 0.01 from their mean.
+MAX_ERROR = 0.005 if ON_GPU else 1e-4
 
 
 def encode(engine: stretto.Engine, task: str, inputs: Sequence[Any]) -> Sequence[Any]:

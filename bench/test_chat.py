@@ -39,6 +39,7 @@ def test_chat(shape, turns, length, new_tokens, checkpoint, benchmark):
     with stretto.Engine(checkpoint(shape), max_batch_size=1) as engine:
         model, tokenizer = peers.generator(checkpoint(shape), DEVICE, engine.dtype)
         *asked, reply = ours()
+        assert len(tokens_of(reply["content"])) == new_tokens
         check_greedy(model, tokenizer.apply_chat_template(asked)["input_ids"], tokens_of(reply["content"]))
         trials = {
             OURS: eager(ours),
@@ -61,7 +62,9 @@ def test_stream(shape, length, new_tokens, checkpoint, benchmark):
 
     with stretto.Engine(checkpoint(shape), max_batch_size=1) as engine:
         (model, tokenizer), prompt = peers.generator(checkpoint(shape), DEVICE, engine.dtype), random_text(length)
-        check_greedy(model, tokens_of(prompt), tokens_of(ours(prompt)))
+        streamed = tokens_of(ours(prompt))
+        assert len(streamed) == new_tokens
+        check_greedy(model, tokens_of(prompt), streamed)
         trials = {OURS: eager(lambda: ours(random_text(length))), "transformers": eager(theirs)}
         least = generation_limit(engine.model, [length], [new_tokens])
         race(benchmark, trials, rounds=3, work=new_tokens, least_seconds=least)

@@ -124,6 +124,7 @@ def test_chat_command(shape, turns, length, new_tokens, checkpoint, benchmark):
 
     def ours():
         ran = run(["stretto", "chat", folder, "--max-new-tokens", new_tokens], questions)
+        assert [len(tokens_of(line)) for line in ran.lines] == [new_tokens] * turns
         *asked, reply = [text for turn in zip(questions, ran.lines, strict=True) for text in turn]
         prompt = tokenizer.apply_chat_template([{"role": "any", "content": text} for text in asked])["input_ids"]
         check_greedy(judge, prompt, tokens_of(reply))

@@ -1,6 +1,7 @@
 import dataclasses
 import functools
 import io
+import itertools
 import json
 import os
 import sys
@@ -11,6 +12,7 @@ import torch
 
 import stretto
 from stretto import cli
+from stretto.engine import Generation
 from stretto.kernels import OPS
 
 
@@ -46,6 +48,25 @@ def test_a_file_of_prompts_gives_json_lines(saved, run, checkpoint, tmp_path):
     assert code == 0
     assert [json.loads(line)["token_ids"] for line in out.splitlines()] == [done.token_ids for done in expected]
     assert "100%" in err
+
+
+@pytest.mark.parametrize("twice", [["--n", 2], ["--option", "n=2"], ["--option", "num_return_sequences=2"]])
+def test_each_sequence_is_written_with_its_own_prompt(twice, run, checkpoint):
+    code, out, _ = run("generate", checkpoint(), "the", "a", "--temperature", 1, "--max-new-tokens", 2, *twice)
+    assert (code, [json.loads(line)["prompt"] for line in out.splitlines()]) == (0, ["the", "the", "a", "a"])
+
+
+def test_ctrl_c_leaves_the_lines_so_far(run, checkpoint, monkeypatch):
+    result, calls = Generation.result, itertools.count(1)
+
+    def interrupted_at_the_third(generation):
+        if next(calls) == 3:
+            raise KeyboardInterrupt
+        return result(generation)
+
+    monkeypatch.setattr(Generation, "result", interrupted_at_the_third)
+    code, out, _ = run("generate", checkpoint(), "the", "a", "fox", "--max-new-tokens", 2)
+    assert (code, [json.loads(line)["prompt"] for line in out.splitlines()]) == (130, ["the", "a"])
 
 
 def test_chat_keeps_the_conversation(run, checkpoint):

@@ -35,8 +35,8 @@ def generate(
         if prompts and len(prompts) == 1 and n == 1 and logprobs is None:
             _show(engine.stream(prompts[0], **flags))
         else:
-            generations = engine.submit_all(batch, n=n, logprobs=logprobs, **flags)
-            _write_lines([prompt for prompt in batch for _ in range(n)], generations)
+            generations = engine.submit_all(batch, **{"n": n, "logprobs": logprobs} | flags)  # --option may set these
+            _write_lines([prompt for prompt in batch for _ in range(len(generations) // len(batch))], generations)
 
 
 @with_flags(Generation=GENERATION_FLAGS, Engine=ENGINE_FLAGS)

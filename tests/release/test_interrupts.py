@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import gc
-import json
 import random
 import signal
 import subprocess
@@ -150,7 +149,7 @@ def command(*arguments):
         try:
             yield process
             process.send_signal(signal.SIGINT)
-            process.rest, process.said = process.communicate(timeout=PATIENCE)
+            _, process.said = process.communicate(timeout=PATIENCE)
         finally:
             process.kill()
     assert (process.returncode, b"Traceback" in process.said) == (130, False), process.said
@@ -161,12 +160,6 @@ def test_ctrl_c_stops_generate(own_checkpoint):
     edit_json(folder / "config.json", max_position_embeddings=100_000)
     with command("generate", folder, "the", "--max-new-tokens", 99_000, "--ignore-eos") as process:
         assert process.stdout.read(1)
-
-
-def test_ctrl_c_leaves_the_lines_so_far(checkpoint, tmp_path):
-    (tmp_path / "in.txt").write_text("the\n" * 5000)
-    with command("generate", checkpoint(), "--prompts-file", tmp_path / "in.txt", "--max-batch-size", 1) as process:
-        assert json.loads(process.stdout.readline())["prompt"] == "the"
 
 
 def test_ctrl_c_stops_chat_at_its_prompt(checkpoint):
