@@ -127,13 +127,13 @@ def test_a_second_derivative_is_refused(device):
         torch.autograd.grad(sdpa(q, q, q).sum(), q, create_graph=True)
 
 
-@pytest.mark.parametrize("fill", [None, -math.inf, torch.finfo(torch.float16).min])
+@pytest.mark.parametrize("fill", [None, -math.inf, torch.finfo(torch.float32).min])
 def test_tiles_that_a_mask_rules_out_are_never_read(fill, device):
     """A weight of 0 would not cancel their NaN."""
     q, k = leaves(device, (1, 1, 5, 8), (1, 1, 192, 8), dtype=torch.float16)
     seen = torch.arange(192, device=device) // 64 == 1
     k.data[:, :, ~seen] = math.nan
-    mask = (seen if fill is None else torch.where(seen, 0, fill).half()).expand(1, 1, 5, 192)
+    mask = (seen if fill is None else torch.where(seen, 0, fill)).expand(1, 1, 5, 192)
     masked = results(lambda q, k: sdpa(q, k, k, mask), q, k)
     torch.testing.assert_close(masked, results(lambda q, k: sdpa(q, k[:, :, seen], k[:, :, seen]), q, k))
 
@@ -150,7 +150,7 @@ def test_a_row_of_the_lowest_finite_value_attends_evenly(device):
 @pytest.mark.parametrize(
     ("padding", "fill", "spans"),
     [
-        (0, -65504.0, [[[0, 64], [0, 128], [0, 140]], [[0, 140], [64, 140], [128, 140]]]),
+        (0, torch.finfo(torch.bfloat16).min, [[[0, 64], [0, 128], [0, 140]], [[0, 140], [64, 140], [128, 140]]]),
         (3, torch.finfo(torch.float32).min, [[[0, 140], [3, 128], [3, 140]], [[0, 140], [0, 140], [0, 140]]]),
     ],
     ids=["causal", "left-padded"],
@@ -171,15 +171,24 @@ def test_faint_tiles_are_skipped_only_where_every_query_has_a_clear_key(padding,
     assert surveyed[0, 0, :, :, ::3].tolist() == spans
 
 
+@pytest.mark.parametrize(("dtype", "fill"), [(torch.float16, -65504.0), (torch.float32, -1e9)], ids=str)
+def test_a_score_that_outweighs_a_finite_mask_is_attended(dtype, fill, device):
+    q = torch.full((1, 1, 1, 16), (-fill) ** 0.5, dtype=dtype, device=device)
+    k, v = torch.zeros(2, 1, 1, 70, 16, dtype=dtype, device=device)
+    k[:, :, 69], v[:, :, 69] = q[:, :, 0], 1
+    mask = torch.where(torch.arange(70, device=device) == 0, 0, fill).to(dtype)
+    torch.testing.assert_close(sdpa(q, k, v, mask), torch.ones_like(q))
+
+
 @pytest.mark.parametrize("hidden_by", ["causality", "lengths", "slopes"])
 def test_faint_keys_are_attended_where_something_else_hides_the_clear_ones(hidden_by, device):
     q = torch.zeros(1, 1, 2, 8, device=device)
     v = torch.ones(1, 1, 70, 8, device=device).index_fill_(2, torch.tensor([69], device=device), 0)
-    mask = torch.where(torch.arange(70, device=device) == 69, 0, -65504.0).view(1, 1, 1, 70)
+    mask = torch.where(torch.arange(70, device=device) == 69, 0, torch.finfo(torch.float32).min).view(1, 1, 1, 70)
     options = {
         "causality": dict(causal=True),
         "lengths": dict(key_lengths=torch.full((1,), 9, dtype=torch.int32, device=device)),
-        "slopes": dict(slopes=torch.full((1,), 2000.0, device=device)),
+        "slopes": dict(slopes=torch.full((1,), 3.2e36, device=device)),
     }[hidden_by]
     torch.testing.assert_close(attend(q, v, v, Pattern(mask, **options)), torch.ones_like(q))
 

@@ -3,6 +3,7 @@
 import math
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
@@ -83,7 +84,8 @@ class Operands:
         """The survey sees only the mask, so nothing else may hide or weaken the key that outweighs the faint ones."""
         pattern = self.pattern
         whole = pattern.query_lengths is None and pattern.key_lengths is None and self.scoring.ahead is None
-        return self.additive and whole and not self.positional
+        deep = pattern.mask is not None and pattern.mask.dtype in (torch.float32, torch.bfloat16)
+        return deep and whole and not self.positional
 
     def options(self, plan: plans.Plan, *others: Tensor) -> dict[str, Any]:
         """The launch's keywords. `others` are its further inputs whose strides we did not choose."""

@@ -1,18 +1,19 @@
 # mypy: ignore-errors
 """Finds on the device which tiles a mask rules out, and which it leaves untouched.
 
--inf rules a key out. A faint value, such as a dtype's lowest, does so only in a row that also has a clear one: a row of
-nothing but faint values attends to them all.
+-inf rules a key out. A faint value, such as the lowest of fp32 or bf16, does so only in a row that also has a clear
+one: a row of nothing but faint values attends to them all.
 """
 
 import triton
 import triton.language as tl
 
 from stretto.kernels.attention.kernel import split_program
-from stretto.kernels.attention.scoring import SURVEY_TILE, load_mask, span_offset
+from stretto.kernels.attention.scoring import DEEPEST, SURVEY_TILE, load_mask, span_offset
 
-# Beside a key whose value is above CLEAR, one at or below FAINT weighs exactly 0, unless it scores 64,000 more.
-FAINT, CLEAR = tl.constexpr(-65504.0), tl.constexpr(-1024.0)
+# Beside a key whose value is above CLEAR, one at or below FAINT weighs exactly 0, unless scores near overflow.
+# The lowest of fp16 is not faint: queries and keys of a few hundred outweigh it.
+FAINT, CLEAR = DEEPEST, tl.constexpr(-1024.0)
 
 
 @triton.jit
