@@ -64,10 +64,10 @@ def replayed(function: Callable[..., None]) -> Callable[..., None]:
         if not (first.is_cuda and runtime.SHORT_LAUNCH and runtime.launch is _LAUNCH) or runtime.is_observed():
             return function(runtime.launch, *tensors, *settings)
         device, addresses = first.get_device(), []
-        kind = [device, runtime.dot_precision(first.dtype), settings]
-        for x in tensors:
+        kind: list[Any] = [runtime.dot_precision(first.dtype), settings]
+        for x in tensors:  # Triton refuses a tensor that is not on the GPU, but trusts an address
             addresses.append(address := 0 if x is None else x.data_ptr())
-            kind.append(x if x is None else (x.shape, x.stride(), x.dtype, address % 16))
+            kind.append(x if x is None else (x.shape, x.stride(), x.dtype, x.get_device(), address % 16))
         recordings = recordings_of(tuple(kind))
         if not recordings:
             recordings.append(_record(function, tensors, settings))

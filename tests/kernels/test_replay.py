@@ -68,6 +68,8 @@ def check_the_mechanism(gpu):
         return gpu.sees(lambda: fill((x, y), 5, nest))[1] == 0
 
     assert is_replayed()
+    with mock.patch.object(y, "get_device", return_value=-1, create=True):  # a weight moved off before backward
+        assert not is_replayed()
     tuning.forget()
     assert not is_replayed()
     with mock.patch.object(triton.knobs.runtime, "debug", True):
