@@ -130,6 +130,7 @@ def compile_all(question: Question, plans: Sequence[Any], cases: Sequence[Prepar
     with (
         ThreadPoolExecutor(jobs) as pool,
         triton.AsyncCompileMode(pool, ignore_errors=True),
+        torch.autograd.set_multithreading_enabled(False),  # a GPU's own backward thread would be outside that mode
         launching(lambda kernel, grid, *arguments, **options: kernel.warmup(*arguments, grid=grid, **options)),
     ):
         for plan in plans:

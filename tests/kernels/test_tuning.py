@@ -11,7 +11,7 @@ import pytest
 import torch
 import triton
 
-from bench.tune import HALF, _search, attention, conv1d, norm, paged_attention, recurrent, vary
+from bench.tune import HALF, Case, _search, attention, conv1d, norm, paged_attention, recurrent, vary
 from bench.tune import __main__ as tuner
 from stretto.cli.info import info
 from stretto.kernels import runtime, tuning
@@ -233,6 +233,19 @@ def test_a_sample_of_candidates_matches_the_reference(name, device):
             check = case.checker()
             with _search.answering(question, plan):
                 check()
+
+
+def test_backward_passes_stay_on_the_thread_that_compiles_ahead():
+    """On autograd's thread for a GPU they would compile one by one, and the first to fail would stop the tuner."""
+    may_change_thread = []
+
+    def call(x):
+        x.register_hook(lambda _: may_change_thread.append(torch.autograd.is_multithreading_enabled()))
+        return 2 * x
+
+    case = _search.Prepared(Case("double", lambda: [torch.ones(1)], call, backward=True))
+    _search.compile_all(None, [None], [case], jobs=2)
+    assert may_change_thread == [False]
 
 
 def compile_sample(name):
