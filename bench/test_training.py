@@ -51,4 +51,5 @@ def test_train_gpt2(batch, length, benchmark):
     flops = ids.numel() * (6 * weights + 6 * len(spec.layers) * spec.width * length)
     least = limit(HALF, flops=flops)
     trials = {name: eager(step, 5 if ON_GPU else 1) for name, step in steps.items()}
-    race(benchmark, trials, rounds=3, work=ids.numel(), least_seconds=least)
+    # On a CPU the first steps are slowed, by chance, by the system finding pages for the gradients.
+    race(benchmark, trials, rounds=3 if ON_GPU else 9, work=ids.numel(), least_seconds=least)

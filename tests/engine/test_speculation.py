@@ -240,7 +240,7 @@ def test_a_draft_reads_prompts_only_while_that_pays(kind, readings, guesser, mak
     assert read in readings
 
 
-@pytest.mark.parametrize(("kind", "debt", "least"), [("ngram", 100.0, 120), ("twin", 1.0, 50)])
+@pytest.mark.parametrize(("kind", "debt", "least"), [("ngram", 100.0, 120), ("twin", 0.6, 50)])
 def test_guessing_resumes_for_text_that_bears_it_out(kind, debt, least, guesser, make_engine):
     engine = make_engine(speculate=guesser(kind))
     engine._generator.loop.pacer._savings = -debt

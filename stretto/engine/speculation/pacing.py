@@ -11,7 +11,7 @@ from stretto.engine.scheduler import Scheduler
 GUESSED_ROWS = 64  # past this a step is no longer bound by reading the weights, so guesses are not nearly free
 MEMORY = 0.75  # the share of a sequence's record that outlives each step
 NGRAM_HOPE, DRAFT_HOPE = 0.6, 0.85  # the chance of a right guess that is assumed of a sequence with no record
-ALLOWANCE = 0.015  # of each step's cost, which may be spent on finding out whether guessing pays
+ALLOWANCE = 0.01  # of each step's cost, which may be spent on finding out whether guessing pays
 FIRST_SAVINGS, MOST_SAVINGS = 1.0, 8.0  # steps
 MOST_PROFIT = 64.0  # steps
 CUE = 3  # n-grams are worth a try once a sequence ends in this many tokens that it has had before
