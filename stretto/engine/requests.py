@@ -37,11 +37,9 @@ class Progress:
 
     def settle(self, guesses: int, right: int) -> None:
         self.unsure -= guesses
-        self.length, self.computed, self.transcribed = (
-            self.length + right,
-            self.computed + right,
-            self.transcribed + right,
-        )
+        self.length += right
+        self.computed += right
+        self.transcribed += right
 
 
 @dataclass(eq=False)

@@ -104,12 +104,9 @@ class Block(nn.Module):
             stepping: dict[str, Any] = dict(scoring, run=paging.run, lineage=paging.lineage, overlap=batch.overlap)
             parts.append(decode_attention(qkv[:decoded], heads, cache, keys, paging.longest, rotation, **stepping))
         if decoded < len(qkv):
-            positions, slots, prefilling = (
-                batch.positions[decoded:],
-                paging.slots[decoded:],
-                slice(paging.decoding, None),
-            )
+            positions, slots = batch.positions[decoded:], paging.slots[decoded:]
             q, _, _ = rotate_and_store(qkv[decoded:], heads, positions, rotation, cache.keys, cache.values, slots)
+            prefilling = slice(paging.decoding, None)
             queries, keys = batch.queries.select(prefilling), paging.keys.select(prefilling)
             if decoded:
                 queries = queries._replace(starts=queries.starts - decoded)

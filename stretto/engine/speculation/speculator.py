@@ -65,9 +65,8 @@ class Speculator:
         begin(settings, state.last_tokens, transcripts, guesses=shape.run - 1 if self._draft is None else 0)
         if self._draft is not None:
             # The draft draws with the model's own noise, so the closer their distributions, the more often they agree.
-            draw(
-                self._draft, self.cache, first=-1, run=2, sampled=1
-            )  # it has not read its last guess, if that was right
+            # Its first pass starts a token early: it has not read its last guess, if that was right.
+            draw(self._draft, self.cache, first=-1, run=2, sampled=1)
             for guess in range(1, shape.run - 1):
                 draw(self._draft, self.cache, first=guess, run=1, sampled=1)
         results, tokens = draw(model, cache, first=0, run=shape.run, sampled=shape.run)

@@ -11,17 +11,13 @@ from stretto.kernels.activation.kernel import apply_activation
 from stretto.kernels.linear.widening import widen
 from stretto.kernels.norm.kernel import load_affine, normalize_rows
 from stretto.kernels.overlap import start_next_kernel, wait_for_inputs
+from stretto.kernels.primitives import load_tile
 
 
 @triton.jit
 def load_weights(at, live, REUSED: tl.constexpr = False):
     """A weight that is used once a step is evicted first, which leaves L2 to the activations and the KV cache."""
     return tl.load(at, live, 0.0, eviction_policy="" if REUSED else "evict_first")
-
-
-@triton.jit
-def load_residual(RESIDUAL, row, output, row_stride, column_stride, live):
-    return 0.0 if RESIDUAL is None else tl.load(RESIDUAL + row * row_stride + output * column_stride, live, 0.0)
 
 
 @triton.jit
@@ -51,7 +47,7 @@ def vector_kernel(
     for index in tl.static_range(ROWS):
         row = tl.full((), index, tl.int64)
         x = tl.load(X + row * x_row_stride + column * x_column_stride, in_inputs, 0.0).to(tl.float32)
-        residual = load_residual(RESIDUAL, row, output, residual_row_stride, residual_column_stride, in_outputs)
+        residual = load_tile(RESIDUAL, residual_row_stride, residual_column_stride, row, output, in_outputs)
         if NORM:
             x = normalize_rows(x, in_inputs, gain, shift, eps, INPUTS, CENTERED)
         y = apply_activation(tl.sum(widen(w, tl.float32) * x, 1, keep_dims=True) * scale + bias, ACTIVATION)
@@ -89,7 +85,7 @@ def sliced_kernel(
 
     live = (row < rows) & (output < outputs)
     x = tl.load(X + row * x_row_stride + column * x_column_stride, (row < rows) & (column < INPUTS), 0.0)
-    residual = load_residual(RESIDUAL, row, output, residual_row_stride, residual_column_stride, live)
+    residual = load_tile(RESIDUAL, residual_row_stride, residual_column_stride, row, output, live)
     if NORM:
         x = normalize_rows(x.to(tl.float32), column < INPUTS, gain, shift, eps, INPUTS, CENTERED).to(x.dtype)
     slices = tl.dot(widen(w, x.dtype), x.reshape(ROWS, SLICES, SLICE).permute(1, 2, 0))

@@ -13,7 +13,6 @@ from stretto.kernels.norm.reference import Norm
 if backend.HAS_TRITON:
     from stretto.kernels.linear import launch, plans
 
-MAX_ROWS = 64  # up to here a few more rows may mean another kernel. Past it, only 8-bit weights and ROW_BUCKETS do
 _NO_NORM = Norm(None, None, 0.0, False)
 
 

@@ -7,9 +7,10 @@ from torch import Tensor
 from stretto.kernels.autograd import is_autocast, needs_gradient
 from stretto.kernels.linear.quantized import Matrix, Quantized, dequantize, widened_bands
 
+MAX_ROWS = 64  # up to here a few more rows may mean another kernel. Past it, only 8-bit weights and ROW_BUCKETS do
 ROW_BUCKETS = tuple(2**power for power in range(12))  # the counts that have plans. The last stands for any more too
 # For warming up: each count at which a step's kernels may change, the linear layer's or attention's.
-DISTINCT_ROWS = (*range(1, 65), *(bucket // 2 + 1 for bucket in ROW_BUCKETS if bucket > 64))
+DISTINCT_ROWS = (*range(1, MAX_ROWS + 1), *(bucket // 2 + 1 for bucket in ROW_BUCKETS if bucket > MAX_ROWS))
 
 
 def product(x: Tensor, weight: Matrix, bias: Tensor | None, float_output: bool) -> Tensor:
@@ -54,7 +55,7 @@ def _banded(x: Tensor, weight: Tensor) -> Tensor:
 def _by_onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """F.linear goes to MKL, which runs at half of oneDNN's speed on AMD processors."""
     multiply = torch.ops.mkldnn._linear_pointwise
-    # oneDNN repacks its second operand on each call. For some rows that had better be x, and the result be transposed.
+    # At these sizes the transposed product is the faster, even with the copy of its result.
     if 8 <= len(x) <= 64 and len(x) * len(weight) <= 1 << 21:
         return _add_bias(multiply(weight, x.contiguous(), None, "none", [], "").T.contiguous(), bias)
     return multiply(x, weight, bias if bias is None else bias.contiguous(), "none", [], "")

@@ -10,15 +10,15 @@ import triton
 import triton.language as tl
 
 from stretto.kernels.activation.kernel import apply_activation
-from stretto.kernels.linear.kernel import load_residual, load_weights
+from stretto.kernels.linear.kernel import load_weights
 from stretto.kernels.linear.widening import widen
 from stretto.kernels.norm.kernel import load_affine
 from stretto.kernels.overlap import start_next_kernel, wait_for_inputs
-from stretto.kernels.primitives import finish_product
+from stretto.kernels.primitives import finish_product, is_half, load_tile
 
 
 @triton.jit
-def load_tile(W, GAIN, column_stride, live, start, INPUTS: tl.constexpr, WIDTH: tl.constexpr, REUSED: tl.constexpr):
+def load_step(W, GAIN, column_stride, live, start, INPUTS: tl.constexpr, WIDTH: tl.constexpr, REUSED: tl.constexpr):
     """WIDTH columns of the weights and of the norm's gain, and which they are."""
     column = start + tl.arange(0, WIDTH)[None, :].to(tl.int64)
     gain, _ = load_affine(GAIN, None, column, column < INPUTS)
@@ -86,7 +86,7 @@ def tiled_kernel(
     X += row[:, None] * x_row_stride
     scale, bias = load_affine(SCALES, BIAS, w_row, in_outputs)
     if LEAD > 0:
-        w, gain, column = load_tile(W, RMS_GAIN, w_column_stride, in_outputs, start, INPUTS, LEAD, REUSED)
+        w, gain, column = load_step(W, RMS_GAIN, w_column_stride, in_outputs, start, INPUTS, LEAD, REUSED)
         lead = widen(w, X.dtype.element_ty), gain, column
     wait_for_inputs(OVERLAP)
 
@@ -97,7 +97,7 @@ def tiled_kernel(
         if rows > 0:  # always; but only after a branch does Triton give the lead's shared memory to the loop
             y, lost, squares = add_product(lead, X, x_column_stride, in_rows, y, lost, squares, INPUTS, RMS, PRECISION)
     for offset in range(LEAD, SPAN, BLOCK_IN):
-        step = load_tile(W, RMS_GAIN, w_column_stride, in_outputs, start + offset, INPUTS, BLOCK_IN, REUSED)
+        step = load_step(W, RMS_GAIN, w_column_stride, in_outputs, start + offset, INPUTS, BLOCK_IN, REUSED)
         y, lost, squares = add_product(step, X, x_column_stride, in_rows, y, lost, squares, INPUTS, RMS, PRECISION)
 
     last = True
@@ -115,7 +115,7 @@ def tiled_kernel(
     if last:
         output = first + tl.arange(0, BLOCK_OUT)[:, None]
         live = in_rows[None, :] & (output < outputs)
-        residual = load_residual(RESIDUAL, row[None, :], output, residual_row_stride, residual_column_stride, live)
+        residual = load_tile(RESIDUAL, residual_row_stride, residual_column_stride, row[None, :], output, live)
         if SPLITS > 1:
             y = sum_splits(products, in_rows[None, :], PART, SPLITS)
             if RMS:
@@ -126,7 +126,7 @@ def tiled_kernel(
         z = y * scale + bias
         if GATED:
             z, value = z.reshape(LINES // 16, 2, 8, ROWS).permute(0, 2, 3, 1).reshape(BLOCK_OUT, ROWS, 2).split()
-        z = apply_activation(z, ACTIVATION, HALF=Y.dtype.element_ty != tl.float32)
+        z = apply_activation(z, ACTIVATION, HALF=is_half(Y.dtype))
         if GATED:
             z *= value
         tl.store(Y + row[None, :] * outputs + output, z + residual, live)
